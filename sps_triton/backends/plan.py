@@ -1,0 +1,142 @@
+"""Sorts a step's shards into buckets, again only when something about them has changed."""
+
+from collections import defaultdict
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.table import Signature
+from ..rules.slots import PARTIAL_WIDTH
+from .choice import Backend, bucket_type, resolve, scalar_device
+from .interface import Bucket, Shards
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class Plan:
+    """Runs the two passes over a step's shards.
+
+    The kernels write through raw addresses. So every address, size, type and layout is read from the live
+    tensors at every step, and a bucket is used again only if all are what it was built from.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._description: Any = None
+        self._buckets: list[Bucket] = []
+
+    def reduce(self, shards: Shards, settings: Tensor, tracker: Tensor) -> Tensor:
+        """Rows of partial sums, on the tracker's device."""
+        addresses = _gradient_addresses(shards.g)
+        description = _describe(shards, addresses)
+        if description != self._description:
+            self._buckets = self._sort(shards)
+            self._description = description
+        partials = [
+            bucket.reduce(shards, addresses, *_beside(bucket, settings, tracker)).to(tracker.device)
+            for bucket in self._buckets
+        ]
+        if len(partials) == 1:
+            return partials[0]
+        return torch.cat(partials) if partials else tracker.new_zeros(1, PARTIAL_WIDTH)
+
+    def update(self, shards: Shards, settings: Tensor, tracker: Tensor) -> None:
+        """Step the shards of the last `reduce`."""
+        for bucket in self._buckets:
+            bucket.update(shards, *_beside(bucket, settings, tracker))
+        # Autograd must notice a graph that saved the old weights.
+        torch.autograd.graph.increment_version(shards.x)
+
+    def _sort(self, shards: Shards) -> list[Bucket]:
+        members: dict[tuple[Backend, torch.device, Signature], list[int]] = defaultdict(list)
+        extents = []
+        for i, x in enumerate(shards.x):
+            arrays = shards.arrays(i)
+            _check(arrays)
+            if x.numel() == 0:
+                continue
+            backend = resolve(self._backend, x.device)
+            if _is_flat(arrays):
+                extents.append((x.data_ptr(), x.data_ptr() + x.nbytes))
+            else:
+                backend = "torch"
+            signature = Signature(
+                x=x.dtype,
+                g=arrays[1].dtype,
+                state=arrays[2].dtype if shards.d else torch.float32,
+                momentum=bool(shards.d),
+                adaptive=bool(shards.v),
+            )
+            members[backend, x.device, signature].append(i)
+        if any(start < end for (_, end), (start, _) in pairwise(sorted(extents))):
+            raise ValueError(
+                "Two different parameters share memory, so neither has the whole gradient of those weights. "
+                "Tie weights by using one Parameter in both places: `head.weight = embedding.weight`."
+            )
+        return [
+            bucket_type(backend, signature)(shards, indices, signature)
+            for (backend, _, signature), indices in members.items()
+        ]
+
+
+def _beside(bucket: Bucket, settings: Tensor, tracker: Tensor) -> tuple[Tensor, Tensor]:
+    """The scalars where the bucket can read them, for a model that is split over devices."""
+    if bucket.device == tracker.device:
+        return settings, tracker
+    device = scalar_device(bucket.device)
+    return settings.to(device), tracker.to(device)
+
+
+def _gradient_addresses(gradients: list[Tensor]) -> list[int]:
+    try:
+        return list(map(Tensor.data_ptr, gradients))
+    except RuntimeError:
+        if all(g.layout == torch.strided for g in gradients):
+            raise
+        raise ValueError(
+            "A gradient is sparse, and the Polyak optimizers take dense gradients only: build the "
+            "embedding with sparse=False."
+        ) from None
+
+
+def _describe(shards: Shards, gradient_addresses: list[int]) -> Any:
+    """All that a bucket depends on, but for where the gradients are."""
+    written = shards.x + shards.d + shards.v
+    arrays = written + shards.g
+    contiguous = list(map(Tensor.is_contiguous, arrays))
+    return (
+        list(map(Tensor.data_ptr, written)),
+        list(map(bool, gradient_addresses)),
+        list(map(Tensor.numel, arrays)),
+        [array.dtype for array in arrays],
+        all(contiguous) or [c or (a.shape, a.stride()) for a, c in zip(arrays, contiguous, strict=True)],
+        shards.group,
+        shards.copies,
+        shards.seed,
+    )
+
+
+def _check(arrays: list[Tensor]) -> None:
+    x, g, *state = arrays
+    if x.dtype not in DTYPES or g.dtype not in DTYPES:
+        raise ValueError(
+            f"A parameter is {x.dtype} with a {g.dtype} gradient. The Polyak optimizers train float32, "
+            "bfloat16, float16 and float64 tensors: convert it, or freeze it with requires_grad_(False)."
+        )
+    if any(a.shape != x.shape or a.device != x.device for a in arrays) or len({s.dtype for s in state}) > 1:
+        found = ", ".join(f"{tuple(a.shape)} {a.dtype} on {a.device}" for a in arrays)
+        raise ValueError(
+            f"A parameter, its gradient and its optimizer state no longer match: {found}. After resizing a "
+            "parameter, drop its state with `del optimizer.state[parameter]`. After moving a model, move the "
+            "state too with `optimizer.load_state_dict(optimizer.state_dict())`."
+        )
+
+
+def _is_flat(arrays: list[Tensor]) -> bool:
+    """Whether each array is one gapless run of real memory, with the same element at the same offset."""
+    order = sorted(range(arrays[0].ndim), key=arrays[0].stride, reverse=True)
+    return all(
+        a.data_ptr() and a.data_ptr() % a.itemsize == 0 and a.permute(order).is_contiguous() for a in arrays
+    )

@@ -1,0 +1,93 @@
+"""The table through which one launch reaches any number of tensors."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import torch
+
+from ..rules.rounding import BFLOAT16, FLOAT16, WIDE
+
+# One int64 row for each tensor. Gradients can move at every step, so their addresses are kept apart.
+X_ADDRESS, D_ADDRESS, V_ADDRESS, SIZE, GROUP, COPIES, SEED, ROW_WIDTH = range(8)
+
+_TYPECODES = {torch.int64: "q", torch.float64: "d"}
+_captured: list[object] = []
+
+
+@dataclass(frozen=True, kw_only=True)
+class Signature:
+    """What all tensors of one launch share, and a kernel is compiled for."""
+
+    x: torch.dtype
+    g: torch.dtype
+    state: torch.dtype
+    momentum: bool
+    adaptive: bool
+
+    @property
+    def real(self) -> torch.dtype:
+        """The type of the arithmetic."""
+        return torch.float64 if torch.float64 in (self.x, self.state) else torch.float32
+
+
+def storage(dtype: torch.dtype) -> int:
+    return {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}.get(dtype, WIDE)
+
+
+def capturing(device: torch.device) -> bool:
+    """Whether work on `device` is being recorded into a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def keep_for_graph(*owners: object) -> None:
+    """A graph holds addresses, not references: what it reads must outlive whoever made it."""
+    _captured.extend(owners)
+
+
+def upload(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`values` as a new tensor on `device`, without waiting for it."""
+    return _send(torch.frombuffer(array(_TYPECODES[dtype], values), dtype=dtype), device)
+
+
+def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return tensor
+    pinned = tensor.pin_memory()
+    if capturing(device):
+        keep_for_graph(pinned)
+    return pinned.to(device, non_blocking=True)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The tensors cut into chunks, one for each program: `work[i]` is a row and a chunk of that row."""
+
+    work: torch.Tensor
+    chunk: int
+    programs: int
+
+
+class Table:
+    """The rows and the gradients' addresses, on the device."""
+
+    def __init__(self, rows: Sequence[Sequence[int]], device: torch.device) -> None:
+        self.device = device
+        self.rows = upload(list(chain.from_iterable(rows)), torch.int64, device)
+        self.gradients = self.rows  # until `point_at`
+        self._sizes = [row[SIZE] for row in rows]
+        self._addresses: Sequence[int] = ()
+
+    def grid(self, *, unit: int, most: int) -> Grid:
+        """Chunks of a multiple of `unit`, so large that there are at most `most` and one for each tensor."""
+        chunk = unit * -(-sum(self._sizes) // (unit * most))
+        counts = (torch.tensor(self._sizes, device="cpu") + chunk - 1) // chunk
+        row = torch.repeat_interleave(counts)
+        part = torch.arange(len(row), device="cpu") - (counts.cumsum(0) - counts)[row]
+        return Grid(_send(torch.stack([row, part], dim=1).int(), self.device), chunk, len(row))
+
+    def point_at(self, gradient_addresses: Sequence[int]) -> None:
+        if gradient_addresses != self._addresses:
+            self.gradients = upload(gradient_addresses, torch.int64, self.device)
+            self._addresses = gradient_addresses

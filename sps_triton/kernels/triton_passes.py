@@ -1,0 +1,293 @@
+"""The reduce and the update, each one launch over a whole table of tensors.
+
+A program takes one chunk of one tensor. It moves the part that is aligned in all of the tensor's arrays
+in unmasked blocks of 128-bit accesses, and the few elements before and after it in masked tiles.
+Alignment is read off the addresses themselves, so the hint given to the compiler cannot be false.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from ..rules import elementwise, rounding, slots, step_size
+from . import table
+from .triton_dialect import translate
+
+gradient_coefficients = translate(elementwise.gradient_coefficients)
+update_coefficients = translate(elementwise.update_coefficients)
+precondition = translate(elementwise.precondition)
+measure = translate(elementwise.measure)
+weigh = translate(elementwise.weigh)
+advance = translate(elementwise.advance)
+narrow = translate(elementwise.narrow)
+noise_key = translate(rounding.noise_key)
+
+X_ADDRESS, D_ADDRESS, V_ADDRESS, SIZE, GROUP, COPIES, SEED, ROW_WIDTH = map(
+    tl.constexpr, range(table.ROW_WIDTH + 1)
+)
+STEP = tl.constexpr(step_size.STEP)
+SKIP_RUN = tl.constexpr(step_size.SKIP_RUN)
+PARTIAL_WIDTH = tl.constexpr(slots.PARTIAL_WIDTH)
+
+# Each element of a masked tile has its own 64-bit addresses, so a wider one spills.
+TILE = tl.constexpr(256)
+
+
+@triton.jit
+def _head(address: Any, DTYPE: tl.constexpr, VECTOR: tl.constexpr) -> Any:
+    """How many elements come before the first one that starts a vector."""
+    return -(address // (DTYPE.primitive_bitwidth // 8)) & (VECTOR - 1)
+
+
+@triton.jit
+def _split(size: Any, part: Any, chunk: Any, head: Any, aligned: Any, BLOCK: tl.constexpr) -> Any:
+    """The program's elements: `before` from `start`, then `body` in whole blocks; `loose` are not in one."""
+    # Chunks are shifted by the head, so that all but the first start on a vector.
+    start = tl.minimum(tl.where(part == 0, 0, head + part * chunk), size)
+    count = tl.minimum(head + (part + 1) * chunk, size) - start
+    before = tl.minimum(tl.where(part == 0, head, 0), count)
+    body = tl.where(aligned, (count - before) // BLOCK * BLOCK, 0)
+    return start, before.to(tl.int32), body.to(tl.int32), (count - body).to(tl.int32)
+
+
+@triton.jit
+def _loose_tile(done: Any, before: Any, body: Any, loose: Any) -> Any:
+    """The offsets and the mask of the next tile of elements around the body."""
+    i = done + tl.arange(0, TILE)
+    return tl.where(i < before, i, i + body), i < loose
+
+
+@triton.jit
+def _pointers(address: Any, start: Any, offsets: Any, DTYPE: tl.constexpr, VECTOR: tl.constexpr) -> Any:
+    base_ptr = (address + start * (DTYPE.primitive_bitwidth // 8)).to(tl.pointer_type(DTYPE))
+    return tl.multiple_of(base_ptr, VECTOR * DTYPE.primitive_bitwidth // 8) + offsets
+
+
+@triton.jit
+def _read(ptrs: Any, mask: Any, REAL: tl.constexpr) -> Any:
+    if mask is None:  # noqa: SIM108
+        values = tl.load(ptrs)
+    else:
+        values = tl.load(ptrs, mask=mask, other=0.0)
+    return values.to(REAL)
+
+
+@triton.jit
+def _write(ptrs: Any, values: Any, mask: Any, DTYPE: tl.constexpr) -> None:
+    if DTYPE.primitive_bitwidth == 16:
+        values = values.to(tl.float32)  # they are rounded already, and this cast is exact
+    tl.store(ptrs, values.to(DTYPE), mask=mask)
+
+
+@triton.jit
+def _measure_tile(
+    addresses: Any,
+    start: Any,
+    offsets: Any,
+    mask: Any,
+    coefficients: Any,
+    G: tl.constexpr,
+    STATE: tl.constexpr,
+    REAL: tl.constexpr,
+    MOMENTUM: tl.constexpr,
+    ADAPTIVE: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> Any:
+    g = _read(_pointers(addresses[0], start, offsets, G, VECTOR), mask, REAL)
+    d = g
+    v = g
+    if MOMENTUM:
+        d = _read(_pointers(addresses[1], start, offsets, STATE, VECTOR), mask, REAL)
+    if ADAPTIVE:
+        v = _read(_pointers(addresses[2], start, offsets, STATE, VECTOR), mask, REAL)
+    return measure(g, d, v, coefficients, ADAPTIVE)
+
+
+@triton.jit
+def _locate(
+    work_ptr: Any,
+    rows_ptr: Any,
+    gradients_ptr: Any,
+    G: tl.constexpr,
+    STATE: tl.constexpr,
+    MOMENTUM: tl.constexpr,
+    ADAPTIVE: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> Any:
+    """The program's row and chunk, the addresses of g, d and v, g's head, and whether d and v share it."""
+    row = tl.load(work_ptr + 2 * tl.program_id(0))
+    part = tl.load(work_ptr + 2 * tl.program_id(0) + 1).to(tl.int64)
+    row_ptr = rows_ptr + row * ROW_WIDTH
+    addresses = (tl.load(gradients_ptr + row), tl.load(row_ptr + D_ADDRESS), tl.load(row_ptr + V_ADDRESS))
+    head = _head(addresses[0], G, VECTOR)
+    aligned = head >= 0
+    if MOMENTUM:
+        aligned &= _head(addresses[1], STATE, VECTOR) == head
+    if ADAPTIVE:
+        aligned &= _head(addresses[2], STATE, VECTOR) == head
+    return row_ptr, part, addresses, head, aligned
+
+
+@triton.jit(do_not_specialize=["chunk"])
+def reduce_kernel(
+    work_ptr: Any,
+    rows_ptr: Any,
+    gradients_ptr: Any,
+    settings_ptr: Any,
+    tracker_ptr: Any,
+    partials_ptr: Any,
+    chunk: Any,
+    G: tl.constexpr,
+    STATE: tl.constexpr,
+    REAL: tl.constexpr,
+    MOMENTUM: tl.constexpr,
+    ADAPTIVE: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Write one row of partial sums for each chunk. There are no atomics, so the result is repeatable."""
+    row_ptr, part, addresses, head, aligned = _locate(
+        work_ptr, rows_ptr, gradients_ptr, G, STATE, MOMENTUM, ADAPTIVE, VECTOR
+    )
+    start, before, body, loose = _split(tl.load(row_ptr + SIZE), part, chunk, head, aligned, BLOCK)
+    group = tl.load(row_ptr + GROUP)
+    coefficients = gradient_coefficients(settings_ptr, group, tl.load(tracker_ptr + STEP) + 1, REAL)
+
+    norms = tl.zeros([BLOCK // VECTOR], REAL)
+    inners = tl.zeros([BLOCK // VECTOR], REAL)
+    squares = tl.zeros([BLOCK // VECTOR], REAL)
+    done = 0
+    while done < body:
+        a, b, c = _measure_tile(
+            addresses, start + before + done, tl.arange(0, BLOCK), None, coefficients,
+            G, STATE, REAL, MOMENTUM, ADAPTIVE, VECTOR,
+        )  # fmt: skip
+        # A vector lies in one thread, so folding it costs no traffic and saves registers.
+        norms += tl.sum(tl.reshape(a, [BLOCK // VECTOR, VECTOR]), 1)
+        inners += tl.sum(tl.reshape(b, [BLOCK // VECTOR, VECTOR]), 1)
+        squares += tl.sum(tl.reshape(c, [BLOCK // VECTOR, VECTOR]), 1)
+        done += BLOCK
+    norm = tl.sum(norms)
+    inner = tl.sum(inners)
+    square = tl.sum(squares)
+
+    if loose > 0:
+        loose_norms = tl.zeros([TILE], REAL)
+        loose_inners = tl.zeros([TILE], REAL)
+        loose_squares = tl.zeros([TILE], REAL)
+        done = 0
+        while done < loose:
+            offsets, mask = _loose_tile(done, before, body, loose)
+            p, q, r = _measure_tile(
+                addresses, start, offsets, mask, coefficients, G, STATE, REAL, MOMENTUM, ADAPTIVE, 1
+            )
+            loose_norms += p
+            loose_inners += q
+            loose_squares += r
+            done += TILE
+        norm += tl.sum(loose_norms)
+        inner += tl.sum(loose_inners)
+        square += tl.sum(loose_squares)
+
+    if not MOMENTUM:
+        inner = tl.zeros([], REAL)
+    row = weigh(
+        norm.to(tl.float64), inner.to(tl.float64), square.to(tl.float64), (body + loose).to(tl.float64),
+        tl.load(row_ptr + COPIES).to(tl.float64), settings_ptr, group,
+    )  # fmt: skip
+    for column in tl.static_range(PARTIAL_WIDTH):
+        tl.store(partials_ptr + tl.program_id(0) * PARTIAL_WIDTH + column, row[column])
+
+
+@triton.jit
+def _update_tile(
+    x_address: Any,
+    addresses: Any,
+    start: Any,
+    offsets: Any,
+    mask: Any,
+    scalars: Any,
+    X: tl.constexpr,
+    G: tl.constexpr,
+    STATE: tl.constexpr,
+    REAL: tl.constexpr,
+    X_STORAGE: tl.constexpr,
+    STATE_STORAGE: tl.constexpr,
+    MOMENTUM: tl.constexpr,
+    ADAPTIVE: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> None:
+    x_ptrs = _pointers(x_address, start, offsets, X, VECTOR)
+    d_ptrs = _pointers(addresses[1], start, offsets, STATE, VECTOR)
+    v_ptrs = _pointers(addresses[2], start, offsets, STATE, VECTOR)
+    g = _read(_pointers(addresses[0], start, offsets, G, VECTOR), mask, REAL)
+    x = _read(x_ptrs, mask, REAL)
+    d = g
+    v = g
+    if MOMENTUM:
+        d = _read(d_ptrs, mask, REAL)
+    if ADAPTIVE:
+        v = _read(v_ptrs, mask, REAL)
+
+    g, direction, v = precondition(g, v, scalars[0], ADAPTIVE)
+    x, d = advance(x, d, direction, scalars[1], MOMENTUM)
+    x, d, v = narrow(x, d, v, (start + scalars[2]).to(tl.int32) + offsets, X_STORAGE, STATE_STORAGE)
+
+    _write(x_ptrs, x, mask, X)
+    if MOMENTUM:
+        _write(d_ptrs, d, mask, STATE)
+    if ADAPTIVE:
+        _write(v_ptrs, v, mask, STATE)
+
+
+@triton.jit(do_not_specialize=["chunk"])
+def update_kernel(
+    work_ptr: Any,
+    rows_ptr: Any,
+    gradients_ptr: Any,
+    settings_ptr: Any,
+    tracker_ptr: Any,
+    chunk: Any,
+    X: tl.constexpr,
+    G: tl.constexpr,
+    STATE: tl.constexpr,
+    REAL: tl.constexpr,
+    X_STORAGE: tl.constexpr,
+    STATE_STORAGE: tl.constexpr,
+    MOMENTUM: tl.constexpr,
+    ADAPTIVE: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Apply the step size in the tracker in place, unless the step was skipped."""
+    row_ptr, part, addresses, head, aligned = _locate(
+        work_ptr, rows_ptr, gradients_ptr, G, STATE, MOMENTUM, ADAPTIVE, VECTOR
+    )
+    x_address = tl.load(row_ptr + X_ADDRESS)
+    aligned &= _head(x_address, X, VECTOR) == head
+    size = tl.where(tl.load(tracker_ptr + SKIP_RUN) == 0, tl.load(row_ptr + SIZE), 0)
+    start, before, body, loose = _split(size, part, chunk, head, aligned, BLOCK)
+    group = tl.load(row_ptr + GROUP)
+    t = tl.load(tracker_ptr + STEP)
+    scalars = (
+        gradient_coefficients(settings_ptr, group, t, REAL),
+        update_coefficients(settings_ptr, tracker_ptr, group, t, REAL),
+        noise_key(t, tl.load(row_ptr + SEED).to(tl.int32)),
+    )
+
+    done = 0
+    while done < body:
+        _update_tile(
+            x_address, addresses, start + before + done, tl.arange(0, BLOCK), None, scalars,
+            X, G, STATE, REAL, X_STORAGE, STATE_STORAGE, MOMENTUM, ADAPTIVE, VECTOR,
+        )  # fmt: skip
+        done += BLOCK
+    done = 0
+    while done < loose:
+        offsets, mask = _loose_tile(done, before, body, loose)
+        _update_tile(
+            x_address, addresses, start, offsets, mask, scalars,
+            X, G, STATE, REAL, X_STORAGE, STATE_STORAGE, MOMENTUM, ADAPTIVE, 1,
+        )  # fmt: skip
+        done += TILE

@@ -1,0 +1,47 @@
+"""The single program between the reduce and the update."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from ..rules import slots, step_size
+from .triton_dialect import translate
+
+add_losses = translate(step_size.add_losses)
+decide = translate(step_size.decide)
+
+PARTIAL_WIDTH = tl.constexpr(slots.PARTIAL_WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows", "count"])
+def step_size_kernel(
+    partials_ptr: Any,
+    rows: Any,
+    losses_ptr: Any,
+    targets_ptr: Any,
+    count: Any,
+    sums_ptr: Any,
+    settings_ptr: Any,
+    tracker_ptr: Any,
+    COLLECT: tl.constexpr,
+    DECIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Add up this rank's sums, and turn the global ones into a step size.
+
+    One process does both in one launch. Several put their all-reduce between two.
+    """
+    if COLLECT:
+        columns = tl.arange(0, PARTIAL_WIDTH)
+        totals = tl.zeros([ROWS, PARTIAL_WIDTH], tl.float64)
+        done = 0
+        while done < rows:
+            row = done + tl.arange(0, ROWS)[:, None]
+            totals += tl.load(partials_ptr + row * PARTIAL_WIDTH + columns, mask=row < rows, other=0.0)
+            done += ROWS
+        tl.store(sums_ptr + columns, tl.sum(totals, 0))
+        add_losses(sums_ptr, losses_ptr, targets_ptr, count, settings_ptr)
+        tl.debug_barrier()  # other threads wrote the sums that `decide` reads
+    if DECIDE:
+        decide(sums_ptr, settings_ptr, tracker_ptr)

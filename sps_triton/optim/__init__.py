@@ -1,0 +1,7 @@
+"""The optimizers. One base class owns the step; the others name their rule."""
+
+from .access import find_optimizer, set_target, stats
+from .base import PolyakOptimizer
+from .methods import SPS, SPSIMA, SPSAdam
+
+__all__ = ["SPS", "SPSIMA", "PolyakOptimizer", "SPSAdam", "find_optimizer", "set_target", "stats"]

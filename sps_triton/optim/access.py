@@ -1,0 +1,46 @@
+"""Reaching the optimizer through whatever wraps it."""
+
+from typing import Any
+
+from .base import PolyakOptimizer
+from .window import Scalar
+
+# The attributes under which hosts keep what they wrap, and a bound on how deep that goes.
+_WRAPPED = ("optimizer", "optim")
+_DEPTH = 8
+
+
+def find_optimizer(obj: Any) -> PolyakOptimizer | None:
+    """The Polyak optimizer that `obj` is or wraps, if there is one."""
+    for _ in range(_DEPTH):
+        if obj is None or isinstance(obj, PolyakOptimizer):
+            return obj
+        obj = next((inner for name in _WRAPPED if (inner := getattr(obj, name, None)) is not None), None)
+    return None
+
+
+def _require(obj: Any) -> PolyakOptimizer:
+    optimizer = find_optimizer(obj)
+    if optimizer is None:
+        raise TypeError(
+            f"This {type(obj).__name__} holds no SPS, SPSIMA or SPSAdam optimizer: pass the optimizer, or "
+            "the DeepSpeed engine, prepared optimizer or Trainer that wraps it."
+        )
+    return optimizer
+
+
+def set_target(obj: Any, value: Scalar) -> None:
+    """Give the next backward its own target, in the units of the loss that is given to it.
+
+    `obj` is the optimizer or anything that wraps it. The value serves once.
+    """
+    _require(obj).window.set_next_target(value)
+
+
+def stats(obj: Any) -> dict[str, float]:
+    """The counts of accepted and skipped steps, and the figures of the last accepted one.
+
+    The keys are `step`, `skipped`, `step_size`, `loss`, `target`, `gap` and `grad_norm`; all describe the
+    global batch. This waits for the device, but for no other rank.
+    """
+    return _require(obj).stepper.tracker.stats()

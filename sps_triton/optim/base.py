@@ -1,0 +1,333 @@
+"""The optimizer that all rules share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from .. import sharding
+from ..backends.choice import Backend, scalar_device
+from ..backends.interface import Shards
+from ..rules import slots
+from ..sharding import Group, Ranks
+from . import clipping, options
+from .options import BatchTarget, Options
+from .state import check_saved, new_state, restored_state
+from .stepper import Stepper
+from .window import Scalar, Window
+
+
+class PolyakOptimizer(Optimizer):
+    """Chooses each step's size from the loss, a target for it and the gradient's norm.
+
+    Args:
+        lr: multiplies the step, for each group, so that a scheduler gives it a shape. Leave it at 1.
+        target: the loss within reach on a batch: a number, a `Teacher` or a `Column`.
+        safeguard: track how much of the gap to the target is within reach. False is the published rule.
+        warmup_steps: the length of a linear ramp on the step: by default 100 with the safeguard, else 0.
+        max_step: a cap on the step size before `lr`.
+        weight_decay: decoupled, for each group, on AdamW's scale.
+        state_dtype: by default bfloat16 for bfloat16 weights, and otherwise at least float32.
+        backend: "triton", "numba", "torch", or "auto" for the fastest on each tensor's device.
+        process_group: the ranks that train this model together: by default all, and "local" for none.
+    """
+
+    STATE_KEYS: ClassVar[tuple[str, ...]] = ()
+    _OWN_OPTIONS = ("target", "state_dtype", "backend", "process_group")
+    # GradScaler then leaves the gradients scaled, and calls `step` even after an overflow.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor,
+        rule_options: Mapping[str, Any],
+        /,
+        *,
+        target: float | BatchTarget = 0.0,
+        safeguard: bool = True,
+        warmup_steps: int | None = None,
+        max_step: float | None = None,
+        weight_decay: float = 0.0,
+        state_dtype: torch.dtype | None = None,
+        backend: Backend = "auto",
+        process_group: Group = None,
+        **unknown: Any,
+    ) -> None:
+        options.refuse_unknown(self.name, unknown, ["lr", *rule_options, *Options.__annotations__])
+        if warmup_steps is None:
+            warmup_steps = 100 if safeguard else 0
+        defaults = {"lr": lr, "weight_decay": weight_decay, **rule_options}
+        defaults.update(safeguard=safeguard, warmup_steps=warmup_steps, max_step=max_step)
+        self.target = target
+        self.state_dtype = state_dtype
+        self.backend = backend
+        self.process_group = process_group
+        options.check(defaults)
+        options.check(vars(self), self._OWN_OPTIONS)
+        self._start()
+        super().__init__(params, defaults)
+        options.refuse_adam_lr(self.name, max(float(group["lr"]) for group in self.param_groups))
+
+    def _start(self) -> None:
+        """Make what is neither saved nor copied."""
+        self.window = Window()
+        self.stepper = Stepper(self.name, self.backend)
+        self.host_step: Callable[[], None] | None = None
+        """Set by the adapter of a host that keeps the gradients itself: `step` then calls this alone."""
+
+    @property
+    def name(self) -> str:
+        """The rule's name, also for a user's subclass."""
+        return next(cls.__name__ for cls in type(self).__mro__ if cls.__module__.startswith("sps_triton."))
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        group = {**self.defaults, **param_group}
+        options.check_group(group, self.param_groups[0] if self.param_groups else group, self.defaults)
+        super().add_param_group(param_group)
+        # A tied weight that is listed twice must still be stepped once.
+        places = {id(parameter): i for i, parameter in enumerate(param_group["params"])}.values()
+        for key in {"params", "param_names"} & param_group.keys():
+            param_group[key] = [param_group[key][i] for i in places]
+        self.stepper.tracker.stamp(param_group)
+        self._attend([parameter for parameter in self._parameters() if parameter.requires_grad])
+
+    def _parameters(self) -> list[Tensor]:
+        return list(chain.from_iterable(group["params"] for group in self.param_groups))
+
+    def _attend(self, trained: Sequence[Tensor]) -> None:
+        clipping.protect(self)
+        self.window.counter.watch(trained)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients, and the losses that belong to them."""
+        self.window.clear()
+        super().zero_grad(set_to_none)
+
+    def backward(
+        self,
+        loss: Tensor,
+        target: Scalar | None = None,
+        *,
+        scaler: "torch.amp.GradScaler | None" = None,
+        **kwargs: Any,
+    ) -> None:
+        """Backpropagate `loss`, and add it and its target to those of the coming step.
+
+        To accumulate over n micro-batches, divide both by n. With a `scaler`, pass the unscaled loss.
+        Other keywords go to `Tensor.backward`.
+        """
+        scaled = scaler is not None and scaler.is_enabled()
+        if self.window.scaled not in (None, scaled):
+            raise RuntimeError("Pass scaler= to every opt.backward() of a step, or to none.")
+        if not (isinstance(loss, Tensor) and loss.requires_grad):
+            raise ValueError("opt.backward() needs the loss as a tensor that requires grad.")
+        self.window.add(loss, target)
+        self.window.scaled = scaled
+        (loss if scaler is None else scaler.scale(loss)).backward(**kwargs)
+
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        *,
+        loss: Scalar | None = None,
+        target: Scalar | None = None,
+    ) -> Any:
+        """Update the weights, and return the loss that was given or that the closure returned.
+
+        Args:
+            closure: computes the loss, backpropagates it and returns it.
+            loss: the loss of this step's one backward. Leave it out after `opt.backward`.
+            target: this batch's own target, in place of the constructor's.
+        """
+        if closure is not None and not callable(closure):
+            raise TypeError("The first argument of step() is a closure: pass the loss as step(loss=loss).")
+        if closure is not None and loss is not None:
+            raise TypeError("step() takes a closure or a loss, not both.")
+        given = loss
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+            given = None if self.window else loss
+        try:
+            if self.host_step is None:
+                self._step(given, target, may_skip=closure is not None)
+            else:
+                self.host_step()
+        except BaseException:
+            # GradScaler removes these only after a step that returns, and multiplies into one that is left.
+            vars(self).pop("grad_scale", None)
+            vars(self).pop("found_inf", None)
+            raise
+        return loss
+
+    @torch._disable_dynamo
+    @torch.no_grad()
+    def _step(self, loss: Scalar | None, target: Scalar | None, may_skip: bool) -> None:
+        window, ranks = self.window, Ranks.of(self.process_group)
+        if loss is None and target is not None:
+            raise TypeError("step(target=) goes with step(loss=). Otherwise pass it to opt.backward().")
+        trained, shards = self._gather(ranks)
+        if loss is None and not window and not any(group["lr"] for group in self.param_groups):
+            return  # distributed checkpointing makes the state with such a step
+        grad_scale = self._grad_scale()
+        if loss is not None:
+            window.add_only(loss, target)
+        try:
+            # A closure that computes nothing is how Lightning passes over a batch.
+            if trained or not may_skip:
+                window.check()
+            presumed = None
+            if ranks.size > 1 and not self.stepper.replicas_verified:
+                replicas = [i for i, p in enumerate(trained) if sharding.presumed_replica(p, ranks)]
+                presumed = {i: sharding.mesh_groups(trained[i]) for i in replicas}
+            self.take_step(shards, ranks, grad_scale=grad_scale, presumed=presumed)
+        finally:
+            if loss is not None:
+                window.forget_losses()
+        self._attend(trained)
+
+    def _grad_scale(self) -> Scalar:
+        """The factor that GradScaler has left in the gradients, or NaN if it saw an overflow."""
+        found_inf = getattr(self, "found_inf", None)
+        if self.window.scaled not in (None, found_inf is not None):
+            raise RuntimeError(
+                "With a GradScaler, call opt.backward(loss, scaler=scaler) with the unscaled loss, and then "
+                "scaler.step(opt). One without the other gives a wrong step size."
+            )
+        scale = getattr(self, "grad_scale", None)
+        scale = 1.0 if scale is None else scale
+        return torch.where(found_inf > 0, torch.nan, scale) if isinstance(found_inf, Tensor) else scale
+
+    def _gather(self, ranks: Ranks) -> tuple[list[Tensor], Shards]:
+        """The parameters that have a gradient, and this rank's shards of them."""
+        shards, first = Shards(), 0
+        for index, group in enumerate(self.param_groups):
+            parameters = group["params"]
+            gradients = [parameter.grad for parameter in parameters]
+            places = [i for i, gradient in enumerate(gradients) if gradient is not None]
+            whole = len(places) == len(parameters)
+            shards.x += parameters if whole else [parameters[i] for i in places]
+            shards.g += gradients if whole else [gradients[i] for i in places]
+            shards.group += [index] * len(places)
+            shards.seed += [first + i for i in places]
+            first += len(parameters)
+        trained = shards.x
+        shards.d, shards.v = self.state_of(trained)
+        if sharding.all_whole(trained):
+            shards.copies = [ranks.size] * len(trained)
+        else:
+            shards.copies = [sharding.copies(parameter, ranks) for parameter in trained]
+            shards.g = list(map(sharding.local_gradient, trained))
+            shards.x, shards.d, shards.v = (
+                list(map(sharding.local, c)) for c in (trained, shards.d, shards.v)
+            )
+        return trained, shards
+
+    def state_of(self, parameters: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """d and v of each parameter, made on first use. A list is empty if the rule does not keep it."""
+        keys = self.STATE_KEYS
+        if not keys:
+            return [], []
+        states = list(map(self.state.__getitem__, parameters))
+        if not all(states):
+            for parameter, state in zip(parameters, states, strict=True):
+                state.update(state or new_state(parameter, keys, self.state_dtype))
+        columns = [[state[key] for state in states] for key in keys]
+        return columns[0], columns[1] if len(keys) > 1 else []
+
+    def take_step(
+        self,
+        shards: Shards,
+        ranks: Ranks,
+        *,
+        groups: Sequence[dict[str, Any]] | None = None,
+        loss_share: float | None = None,
+        grad_scale: Scalar = 1.0,
+        presumed: Mapping[int, Any] | None = None,
+    ) -> None:
+        """Step `shards` with the window's losses, and start the next window. This is for adapters.
+
+        Every one of `ranks` must call it, whatever it holds, and under `torch.no_grad()`.
+
+        Args:
+            groups: what `shards.group` counts in, if not `param_groups`.
+            loss_share: this rank's weight in the global loss, if not an equal share.
+            grad_scale: the factor that the gradients carry. NaN skips the step on every rank.
+            presumed: shards to check for being replicas, each with its `sharding.mesh_groups`.
+        """
+        window, groups = self.window, groups or self.param_groups
+        from_batches = isinstance(self.target, BatchTarget)
+        if from_batches and window and not window.has_targets:
+            raise RuntimeError(
+                f"The target is a {type(self.target).__name__}, but this step's batches came with none. "
+                "Outside Trainer, Accelerate and DeepSpeed, pass each batch's: "
+                "sps_triton.set_target(opt, teacher.loss(batch))."
+            )
+        self.stepper.tracker.follow(groups)
+        tensors = shards.x or self._parameters()
+        device = scalar_device(tensors[0].device) if tensors else self.stepper.tracker.buffer.device
+        values: dict[int, Any] = {
+            slots.TARGET: 0.0 if from_batches else self.target,
+            slots.GRAD_SCALE: grad_scale,
+            slots.LOSS_SHARE: 1 / ranks.size if loss_share is None else loss_share,
+            slots.OWN_TARGETS: window.has_targets,
+        }
+        settings = self.stepper.settings.write(groups, self.defaults, values, device)
+        self.stepper.run(shards, window.losses(device), settings, ranks, presumed)
+        window.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values. Each group holds the rule's name, the format and the tracker."""
+        self.stepper.tracker.record(self.param_groups)
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continue from `state_dict`, or refuse it and change nothing."""
+        restored: dict[Tensor, dict[str, Tensor]] = {}
+
+        def take_state(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            restored.update(self._restore(saved))
+            return {**saved, "state": {}}
+
+        # As hooks, these run after a user's that adapt the dict, and before a user's that read the result.
+        with (
+            self.register_load_state_dict_pre_hook(take_state),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(restored), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+        self.window.clear()
+
+    @torch.no_grad()
+    def _restore(self, saved: Mapping[str, Any]) -> dict[Tensor, dict[str, Tensor]]:
+        groups, keys = saved["param_groups"], self.STATE_KEYS
+        for group in groups:
+            self.stepper.tracker.check(group)
+        sizes = [[len(group["params"]) for group in side] for side in (groups, self.param_groups)]
+        if sizes[0] != sizes[1]:
+            raise ValueError(
+                f"The saved groups have {sizes[0]} parameters and this optimizer's have {sizes[1]}: build it "
+                "with the same groups as the one that was saved."
+            )
+        names = chain.from_iterable(group["params"] for group in groups)
+        pairs = zip(self._parameters(), map(saved["state"].get, names), strict=True)
+        states = {parameter: state for parameter, state in pairs if state and keys}
+        for parameter, state in states.items():
+            check_saved(parameter, state, keys)
+        return {p: restored_state(p, state, keys, self.state_dtype) for p, state in states.items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.stepper.tracker.record(self.param_groups)
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in self._OWN_OPTIONS}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        defaults = dict(state.get("defaults") or self.defaults)
+        super().__setstate__(state)
+        self.defaults = defaults  # torch adds a flag of its own optimizers
+        if "stepper" not in vars(self):
+            self._start()
+            self._attend([parameter for parameter in self._parameters() if parameter.requires_grad])
+        self.stepper.tracker.follow(self.param_groups)

@@ -1,0 +1,66 @@
+"""Reports a run that has stopped learning, without ever waiting for the device."""
+
+import warnings
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..rules.step_size import LAST_LOSS, LAST_TARGET, PEAK_LR, SKIP_RUN, STEP, ZERO_RUN
+from .options import SMALLEST_LR
+
+INTERVAL = 10
+# A dynamic loss scale may need some 20 skipped steps to come down at the start.
+LONG_RUN = 30
+LR_PATIENCE = 100
+
+
+def _troubles(tracker: list[float]) -> Iterator[tuple[int, str]]:
+    if tracker[SKIP_RUN] >= LONG_RUN:
+        yield (
+            SKIP_RUN,
+            f"skipped the last {tracker[SKIP_RUN]:.0f} steps, because the loss, the target or the gradient "
+            "was not finite. The weights are as they were before: check the data, and the loss scale.",
+        )
+    if tracker[ZERO_RUN] >= LONG_RUN:
+        yield (
+            ZERO_RUN,
+            f"took {tracker[ZERO_RUN]:.0f} steps of size zero in a row, at loss {tracker[LAST_LOSS]:.4g} and "
+            f"target {tracker[LAST_TARGET]:.4g}. Unless the model has converged, the target is too high, "
+            "lr is zero, or no gradient reaches the optimizer's parameters.",
+        )
+    if tracker[STEP] >= LR_PATIENCE and tracker[PEAK_LR] < SMALLEST_LR:
+        yield (
+            PEAK_LR,
+            f"has had no lr above {tracker[PEAK_LR]:g} in {tracker[STEP]:.0f} steps. lr only multiplies the "
+            "step size that it chooses: let the schedule peak at 1.0.",
+        )
+
+
+class Health:
+    """Looks at a copy of the tracker every few steps, and warns once for each spell of a trouble."""
+
+    def __init__(self, owner: str) -> None:
+        self._owner = owner
+        self._calls = 0
+        self._reported: set[int] = set()
+        self._in_flight: tuple[Tensor, torch.cuda.Event] | None = None
+
+    def after_step(self, tracker: Tensor) -> None:
+        if self._in_flight is not None and self._in_flight[1].query():
+            copy, self._in_flight = self._in_flight[0], None
+            self._report(copy)
+        self._calls += 1
+        if self._calls % INTERVAL:
+            return
+        if tracker.is_cpu:
+            self._report(tracker)
+        elif self._in_flight is None:
+            copy = tracker.to("cpu", non_blocking=True)
+            self._in_flight = copy, torch.cuda.current_stream(tracker.device).record_event()
+
+    def _report(self, tracker: Tensor) -> None:
+        troubles = dict(_troubles(tracker.tolist()))
+        new, self._reported = troubles.keys() - self._reported, set(troubles)
+        for kind in new:
+            warnings.warn(f"{self._owner} {troubles[kind]}", RuntimeWarning, stacklevel=1)

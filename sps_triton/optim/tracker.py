@@ -1,0 +1,79 @@
+"""The scalars that outlive a step: one buffer on the device, and their record in the parameter groups."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..rules import step_size
+from ..rules.step_size import STORED, TRACKER_WIDTH
+
+# The version of what `state_dict` holds. A change to its keys, or to the stored slots, needs a migration.
+FORMAT = 1
+
+
+class Tracker:
+    """Every group carries the record, because hosts save and restore groups one at a time."""
+
+    def __init__(self, owner: str) -> None:
+        self.buffer = torch.zeros(TRACKER_WIDTH, dtype=torch.float64, device="cpu")
+        self._owner = owner
+        self._recorded: list[float] = [0.0] * STORED
+
+    def on(self, device: torch.device) -> Tensor:
+        if self.buffer.device != device:
+            self.buffer = self.buffer.to(device)
+        return self.buffer
+
+    def stats(self) -> dict[str, float]:
+        values = self.buffer.tolist()
+        return {
+            "step": int(values[step_size.STEP]),
+            "skipped": int(values[step_size.SKIPPED]),
+            "step_size": values[step_size.LAST_STEP_SIZE],
+            "loss": values[step_size.LAST_LOSS],
+            "target": values[step_size.LAST_TARGET],
+            "gap": values[step_size.LAST_LOSS] - values[step_size.LAST_TARGET],
+            "grad_norm": values[step_size.LAST_GRAD_NORM],
+        }
+
+    def stamp(self, group: dict[str, Any]) -> None:
+        step = int(self._recorded[step_size.STEP])
+        group.update(optimizer=self._owner, format=FORMAT, step=step, tracker=self._recorded)
+
+    def record(self, groups: Sequence[dict[str, Any]]) -> None:
+        """Write the present values into the groups, as plain numbers."""
+        self.follow(groups)
+        self._recorded = self.buffer[:STORED].tolist()
+        for group in groups:
+            self.stamp(group)
+
+    def follow(self, groups: Sequence[dict[str, Any]]) -> None:
+        """Take up a record that was put into the groups: some hosts load without `load_state_dict`."""
+        loaded = next((g for g in groups if g.get("tracker", self._recorded) is not self._recorded), None)
+        if loaded is None:
+            return
+        self.check(loaded)
+        self._recorded = list(loaded["tracker"])
+        values = self._recorded + [0.0] * (TRACKER_WIDTH - STORED)
+        self.buffer.copy_(torch.tensor(values, dtype=torch.float64, device="cpu"))
+        for group in groups:
+            self.stamp(group)
+
+    def check(self, group: Mapping[str, Any]) -> None:
+        """Refuse a saved group that this optimizer did not write."""
+        if group.get("optimizer") != self._owner:
+            raise ValueError(
+                f"This optimizer state was saved by {group.get('optimizer', 'another optimizer')}, and "
+                f"{self._owner} cannot continue from it: load the model's weights alone and start a new "
+                "optimizer."
+            )
+        if group.get("format") != FORMAT:
+            raise ValueError(
+                f"This optimizer state has format {group.get('format')}, and this version of sps-triton "
+                f"reads format {FORMAT}: update sps-triton."
+            )
+        values = group.get("tracker")
+        if not (isinstance(values, list | tuple) and len(values) == STORED):
+            raise ValueError(f"This optimizer state is damaged: its tracker is {values!r}.")

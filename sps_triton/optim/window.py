@@ -1,0 +1,146 @@
+"""The losses and targets of the backward passes since the last step."""
+
+import weakref
+from numbers import Real
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ..backends.interface import Losses
+from ..kernels.table import upload
+from ..sharding import is_dtensor
+from .backward_counter import BackwardCounter
+
+Scalar: TypeAlias = float | Tensor
+
+_ACCUMULATE = "To accumulate, call opt.backward(loss / n) for each micro-batch, and then opt.step()."
+
+
+def _scalar(name: str, value: Any, *, copy: bool) -> Scalar:
+    """`value` without its graph. A copy is safe from what the caller does to it later, such as `+=`."""
+    if isinstance(value, Tensor):
+        if value.numel() != 1 or value.is_complex():
+            raise ValueError(
+                f"The {name} is a {value.dtype} tensor of shape {tuple(value.shape)}: pass one real "
+                "number, such as the mean over the batch."
+            )
+        scalar: Any = value.detach()
+        scalar = scalar.full_tensor() if is_dtensor(scalar) else scalar
+        return scalar.clone() if copy else scalar
+    if isinstance(value, Real) and not isinstance(value, bool):
+        return float(value)
+    raise TypeError(f"The {name} is a {type(value).__name__}: pass a number or a tensor with one element.")
+
+
+def _vector(values: list[Scalar], device: torch.device) -> Tensor:
+    parts = [
+        value.to(device).view(1) if isinstance(value, Tensor) else upload([value], torch.float64, device)
+        for value in values or [0.0]
+    ]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+class Window:
+    """This rank's losses add up to the loss whose gradient it computed.
+
+    A host's adapter calls `add` for each backward.
+    """
+
+    def __init__(self) -> None:
+        self.counter = BackwardCounter()
+        self.scaled: bool | None = None
+        """Whether `opt.backward` had a GradScaler; None if it was not called."""
+        self._losses: list[Scalar] = []
+        self._targets: list[Scalar] = []
+        self._next_target: Scalar | None = None
+        self._last_loss: tuple[weakref.ref[Tensor], int] | None = None
+
+    def __len__(self) -> int:
+        return len(self._losses)
+
+    @property
+    def has_targets(self) -> bool:
+        return bool(self._targets)
+
+    @property
+    def has_next_target(self) -> bool:
+        return self._next_target is not None
+
+    def set_next_target(self, value: Scalar) -> None:
+        self._next_target = _scalar("target", value, copy=True)
+
+    def add(self, loss: Scalar, target: Scalar | None = None) -> None:
+        """Record a loss that is about to be backpropagated, before any loss scale is applied to it."""
+        if self.counter.discarded():
+            self.clear()
+        self._append(loss, target, copy=True)
+        self.counter.expect()
+
+    def add_only(self, loss: Scalar, target: Scalar | None) -> None:
+        """Record the loss that was given to `step`, which must describe the whole gradient."""
+        if self._losses:
+            raise RuntimeError(
+                "step() was given a loss, but the optimizer already has this step's loss from its "
+                "backward: call step() without one."
+            )
+        if (passes := self.counter.passes()) > 1:
+            raise RuntimeError(
+                f"The gradient comes from {passes} backward passes, but the loss given to step() describes "
+                f"one, which would shrink the step. {_ACCUMULATE}"
+            )
+        fresh = isinstance(loss, Tensor) and loss.grad_fn is not None
+        if fresh and self._last_loss and self._last_loss[0]() is loss and self._last_loss[1] == loss._version:
+            raise RuntimeError(
+                "This loss is stale: an earlier step has used it. Pass the loss of the latest forward. (If "
+                "a CUDA graph refills it, pass loss.detach().)"
+            )
+        self._append(loss, target, copy=False)
+        if isinstance(loss, Tensor) and fresh:
+            self._last_loss = weakref.ref(loss), loss._version
+
+    def _append(self, loss: Scalar, target: Scalar | None, *, copy: bool) -> None:
+        loss = _scalar("loss", loss, copy=copy)
+        target = self._next_target if target is None else _scalar("target", target, copy=copy)
+        if self._losses and (target is not None) != self.has_targets:
+            raise RuntimeError(
+                "Some micro-batches of this step have a target of their own and some have none: give one "
+                "to every backward of the step, or to none."
+            )
+        self._next_target = None
+        self._losses.append(loss)
+        if target is not None:
+            self._targets.append(target)
+
+    def check(self) -> None:
+        """Refuse to step unless the window explains the gradient."""
+        if not self._losses:
+            raise RuntimeError(
+                "The step has no loss, and a Polyak step size is computed from it: call opt.step(loss=loss) "
+                f"after loss.backward(), or pass a closure that returns it. {_ACCUMULATE}"
+            )
+        if (passes := self.counter.passes()) > len(self):
+            raise RuntimeError(
+                f"The gradient comes from {passes} backward passes, but the optimizer saw the loss of only "
+                f"{len(self)}: replace each loss.backward() by opt.backward(loss), or by the host's backward."
+            )
+        if self.has_next_target and not self.has_targets:
+            raise RuntimeError("set_target() came after this step's backward: call it before the backward.")
+
+    def losses(self, device: torch.device) -> Losses:
+        values = _vector(self._losses, device)
+        return Losses(values, _vector(self._targets, device) if self._targets else values, len(self))
+
+    def forget_losses(self) -> None:
+        """Undo `add_only`, so that a step that was refused can be tried again."""
+        if self._losses:
+            self._last_loss = None
+        self._losses.clear()
+        self._targets.clear()
+
+    def clear(self) -> None:
+        """Start the next window. A target that waits for its backward stays."""
+        self._losses.clear()
+        self._targets.clear()
+        self.scaled = None
+        self.counter.reset()

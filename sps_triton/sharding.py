@@ -1,0 +1,100 @@
+"""Which part of a tensor is on this rank, how many ranks hold the same part, and the one all-reduce."""
+
+import math
+import sys
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+Group: TypeAlias = 'dist.ProcessGroup | Literal["local"] | None'
+
+_splits = WeakIdKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The processes that train one model together."""
+
+    group: "dist.ProcessGroup | None" = None
+    size: int = 1
+
+    @staticmethod
+    def of(group: Group) -> "Ranks":
+        """Asked at every step, because an optimizer is often made before its process group."""
+        if isinstance(group, str) or not (dist.is_available() and dist.is_initialized()):
+            return Ranks()
+        size = dist.get_world_size(group)
+        if size < 1:
+            raise ValueError("This process is not in the optimizer's process_group: pass the one it is in.")
+        return Ranks(group, size)
+
+    def add_up(self, values: Tensor) -> None:
+        """Replace `values` by their sum over the ranks."""
+        if f"{values.device.type}:" in dist.get_backend_config(self.group):
+            dist.all_reduce(values, group=self.group)
+            return
+        # An offloaded step computes on the CPU, which NCCL does not serve.
+        moved = values.to(torch.accelerator.current_accelerator())
+        dist.all_reduce(moved, group=self.group)
+        values.copy_(moved)
+
+
+def declare_split(parameter: Tensor, parts: int) -> None:
+    """Say that a plain tensor is one of `parts` different shards, and so is not a replica."""
+    _splits[parameter] = parts
+
+
+def all_whole(tensors: list[Tensor]) -> bool:
+    """A quick test that there are no shards among `tensors`."""
+    plain = set(map(type, tensors)) <= {torch.nn.Parameter, Tensor}
+    return plain and not (_splits and any(tensor in _splits for tensor in tensors))
+
+
+def is_dtensor(tensor: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Tensor:
+    """The elements on this rank, in the tensor's own memory."""
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def local_gradient(parameter: Any) -> Tensor:
+    """The complete gradient of `local(parameter)`."""
+    gradient = parameter.grad
+    if is_dtensor(gradient) and gradient.placements != parameter.placements:
+        # Sequence parallelism leaves a norm's gradient as partial sums.
+        gradient = gradient.redistribute(placements=parameter.placements).to_local()
+        return gradient.wait() if hasattr(gradient, "wait") else gradient
+    return local(gradient)
+
+
+def copies(parameter: Any, ranks: Ranks) -> int:
+    """How many of the ranks hold the same elements as this one."""
+    parts = _splits.get(parameter, 1)
+    if is_dtensor(parameter):
+        sizes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
+        parts *= math.prod(size for size, placement in sizes if not placement.is_replicate())
+    if ranks.size % parts:
+        raise ValueError(
+            f"A parameter is split over {parts} ranks, but the optimizer's process_group has {ranks.size}: "
+            "pass the group of all ranks that train this model, or leave process_group out."
+        )
+    return ranks.size // parts
+
+
+def presumed_replica(parameter: Any, ranks: Ranks) -> bool:
+    """Whether `copies` rests on a guess: that ranks of which the tensor knows nothing repeat it."""
+    if is_dtensor(parameter):
+        return parameter.device_mesh.size() < ranks.size
+    return ranks.size > 1 and parameter not in _splits
+
+
+def mesh_groups(parameter: Any) -> tuple["dist.ProcessGroup", ...]:
+    """The groups over which one whole copy of the parameter is spread."""
+    return tuple(parameter.device_mesh.get_all_groups()) if is_dtensor(parameter) else ()
