@@ -5,10 +5,11 @@ READY := $(VENV)/.installed
 
 .PHONY: test lint
 
-# torch goes first, because DeepSpeed's set-up imports it.
+# torch goes first, because DeepSpeed's set-up imports it. A GPU build brings the Triton that it was made for.
 $(READY): requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint requirements.txt torch
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install --quiet triton==3.9.0
 	$(BIN)/pip install --quiet --requirement requirements.txt --editable .
 	touch $@
 
