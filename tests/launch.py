@@ -35,6 +35,7 @@ def environment(**extra):
         "GLOO_SOCKET_IFNAME": "lo",
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
+        "TRITON_INTERPRET": "0",
         **extra,
     }
 

@@ -21,6 +21,9 @@ _TYPES = {
     torch.float64: tl.float64,
 }
 
+# Triton's default for fused multiply-adds changes between versions.
+_FUSED = {"enable_fp_fusion": True}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
@@ -62,6 +65,7 @@ class TritonBucket(TableBucket):
             "REAL": _TYPES[signature.real],
             "MOMENTUM": signature.momentum,
             "ADAPTIVE": signature.adaptive,
+            **_FUSED,
         }
         self._reduce_options = {**shared, **REDUCE.launch_options(*read)}
         self._update_options = {
@@ -107,22 +111,12 @@ class TritonScalars:
         with _on(tracker.device):
             step_size_kernel[(1,)](
                 partials, len(partials), losses.values, losses.targets, losses.count, sums, settings, tracker,
-                COLLECT=True, DECIDE=decide, ROWS=2048, num_warps=16,
+                COLLECT=True, DECIDE=decide, ROWS=2048, num_warps=16, **_FUSED,
             )  # fmt: skip
 
     def decide(self, sums: Tensor, settings: Tensor, tracker: Tensor) -> None:
         with _on(tracker.device):
             step_size_kernel[(1,)](
-                sums,
-                0,
-                sums,
-                sums,
-                0,
-                sums,
-                settings,
-                tracker,
-                COLLECT=False,
-                DECIDE=True,
-                ROWS=1,
-                num_warps=1,
-            )
+                sums, 0, sums, sums, 0, sums, settings, tracker,
+                COLLECT=False, DECIDE=True, ROWS=1, num_warps=1, **_FUSED,
+            )  # fmt: skip

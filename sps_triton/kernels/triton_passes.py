@@ -5,14 +5,12 @@ in unmasked blocks of 128-bit accesses, and the few elements before and after it
 Alignment is read off the addresses themselves, so the hint given to the compiler cannot be false.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
 from ..rules import elementwise, rounding, slots, step_size
 from . import table
-from .triton_dialect import translate
+from .triton_dialect import Value, translate
 
 gradient_coefficients = translate(elementwise.gradient_coefficients)
 update_coefficients = translate(elementwise.update_coefficients)
@@ -35,13 +33,13 @@ TILE = tl.constexpr(256)
 
 
 @triton.jit
-def _head(address: Any, DTYPE: tl.constexpr, VECTOR: tl.constexpr) -> Any:
+def _head(address: Value, DTYPE: tl.constexpr, VECTOR: tl.constexpr) -> Value:
     """How many elements come before the first one that starts a vector."""
     return -(address // (DTYPE.primitive_bitwidth // 8)) & (VECTOR - 1)
 
 
 @triton.jit
-def _split(size: Any, part: Any, chunk: Any, head: Any, aligned: Any, BLOCK: tl.constexpr) -> Any:
+def _split(size: Value, part: Value, chunk: Value, head: Value, aligned: Value, BLOCK: tl.constexpr) -> Value:
     """The program's elements: `before` from `start`, then `body` in whole blocks; `loose` are not in one."""
     # Chunks are shifted by the head, so that all but the first start on a vector.
     start = tl.minimum(tl.where(part == 0, 0, head + part * chunk), size)
@@ -52,20 +50,22 @@ def _split(size: Any, part: Any, chunk: Any, head: Any, aligned: Any, BLOCK: tl.
 
 
 @triton.jit
-def _loose_tile(done: Any, before: Any, body: Any, loose: Any) -> Any:
+def _loose_tile(done: Value, before: Value, body: Value, loose: Value) -> Value:
     """The offsets and the mask of the next tile of elements around the body."""
     i = done + tl.arange(0, TILE)
     return tl.where(i < before, i, i + body), i < loose
 
 
 @triton.jit
-def _pointers(address: Any, start: Any, offsets: Any, DTYPE: tl.constexpr, VECTOR: tl.constexpr) -> Any:
+def _pointers(
+    address: Value, start: Value, offsets: Value, DTYPE: tl.constexpr, VECTOR: tl.constexpr
+) -> Value:
     base_ptr = (address + start * (DTYPE.primitive_bitwidth // 8)).to(tl.pointer_type(DTYPE))
     return tl.multiple_of(base_ptr, VECTOR * DTYPE.primitive_bitwidth // 8) + offsets
 
 
 @triton.jit
-def _read(ptrs: Any, mask: Any, REAL: tl.constexpr) -> Any:
+def _read(ptrs: Value, mask: Value, REAL: tl.constexpr) -> Value:
     if mask is None:  # noqa: SIM108
         values = tl.load(ptrs)
     else:
@@ -74,7 +74,7 @@ def _read(ptrs: Any, mask: Any, REAL: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _write(ptrs: Any, values: Any, mask: Any, DTYPE: tl.constexpr) -> None:
+def _write(ptrs: Value, values: Value, mask: Value, DTYPE: tl.constexpr) -> None:
     if DTYPE.primitive_bitwidth == 16:
         values = values.to(tl.float32)  # they are rounded already, and this cast is exact
     tl.store(ptrs, values.to(DTYPE), mask=mask)
@@ -82,18 +82,18 @@ def _write(ptrs: Any, values: Any, mask: Any, DTYPE: tl.constexpr) -> None:
 
 @triton.jit
 def _measure_tile(
-    addresses: Any,
-    start: Any,
-    offsets: Any,
-    mask: Any,
-    coefficients: Any,
+    addresses: Value,
+    start: Value,
+    offsets: Value,
+    mask: Value,
+    coefficients: Value,
     G: tl.constexpr,
     STATE: tl.constexpr,
     REAL: tl.constexpr,
     MOMENTUM: tl.constexpr,
     ADAPTIVE: tl.constexpr,
     VECTOR: tl.constexpr,
-) -> Any:
+) -> Value:
     g = _read(_pointers(addresses[0], start, offsets, G, VECTOR), mask, REAL)
     d = g
     v = g
@@ -106,18 +106,19 @@ def _measure_tile(
 
 @triton.jit
 def _locate(
-    work_ptr: Any,
-    rows_ptr: Any,
-    gradients_ptr: Any,
+    program: Value,
+    work_ptr: Value,
+    rows_ptr: Value,
+    gradients_ptr: Value,
     G: tl.constexpr,
     STATE: tl.constexpr,
     MOMENTUM: tl.constexpr,
     ADAPTIVE: tl.constexpr,
     VECTOR: tl.constexpr,
-) -> Any:
+) -> Value:
     """The program's row and chunk, the addresses of g, d and v, g's head, and whether d and v share it."""
-    row = tl.load(work_ptr + 2 * tl.program_id(0))
-    part = tl.load(work_ptr + 2 * tl.program_id(0) + 1).to(tl.int64)
+    row = tl.load(work_ptr + 2 * program)
+    part = tl.load(work_ptr + 2 * program + 1).to(tl.int64)
     row_ptr = rows_ptr + row * ROW_WIDTH
     addresses = (tl.load(gradients_ptr + row), tl.load(row_ptr + D_ADDRESS), tl.load(row_ptr + V_ADDRESS))
     head = _head(addresses[0], G, VECTOR)
@@ -131,13 +132,13 @@ def _locate(
 
 @triton.jit(do_not_specialize=["chunk"])
 def reduce_kernel(
-    work_ptr: Any,
-    rows_ptr: Any,
-    gradients_ptr: Any,
-    settings_ptr: Any,
-    tracker_ptr: Any,
-    partials_ptr: Any,
-    chunk: Any,
+    work_ptr: Value,
+    rows_ptr: Value,
+    gradients_ptr: Value,
+    settings_ptr: Value,
+    tracker_ptr: Value,
+    partials_ptr: Value,
+    chunk: Value,
     G: tl.constexpr,
     STATE: tl.constexpr,
     REAL: tl.constexpr,
@@ -148,7 +149,7 @@ def reduce_kernel(
 ) -> None:
     """Write one row of partial sums for each chunk. There are no atomics, so the result is repeatable."""
     row_ptr, part, addresses, head, aligned = _locate(
-        work_ptr, rows_ptr, gradients_ptr, G, STATE, MOMENTUM, ADAPTIVE, VECTOR
+        tl.program_id(0), work_ptr, rows_ptr, gradients_ptr, G, STATE, MOMENTUM, ADAPTIVE, VECTOR
     )
     start, before, body, loose = _split(tl.load(row_ptr + SIZE), part, chunk, head, aligned, BLOCK)
     group = tl.load(row_ptr + GROUP)
@@ -202,12 +203,12 @@ def reduce_kernel(
 
 @triton.jit
 def _update_tile(
-    x_address: Any,
-    addresses: Any,
-    start: Any,
-    offsets: Any,
-    mask: Any,
-    scalars: Any,
+    x_address: Value,
+    addresses: Value,
+    start: Value,
+    offsets: Value,
+    mask: Value,
+    scalars: Value,
     X: tl.constexpr,
     G: tl.constexpr,
     STATE: tl.constexpr,
@@ -243,12 +244,12 @@ def _update_tile(
 
 @triton.jit(do_not_specialize=["chunk"])
 def update_kernel(
-    work_ptr: Any,
-    rows_ptr: Any,
-    gradients_ptr: Any,
-    settings_ptr: Any,
-    tracker_ptr: Any,
-    chunk: Any,
+    work_ptr: Value,
+    rows_ptr: Value,
+    gradients_ptr: Value,
+    settings_ptr: Value,
+    tracker_ptr: Value,
+    chunk: Value,
     X: tl.constexpr,
     G: tl.constexpr,
     STATE: tl.constexpr,
@@ -261,8 +262,10 @@ def update_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Apply the step size in the tracker in place, unless the step was skipped."""
+    # Backwards, so that it starts with what the reduce has left in the cache.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
     row_ptr, part, addresses, head, aligned = _locate(
-        work_ptr, rows_ptr, gradients_ptr, G, STATE, MOMENTUM, ADAPTIVE, VECTOR
+        program, work_ptr, rows_ptr, gradients_ptr, G, STATE, MOMENTUM, ADAPTIVE, VECTOR
     )
     x_address = tl.load(row_ptr + X_ADDRESS)
     aligned &= _head(x_address, X, VECTOR) == head

@@ -1,12 +1,10 @@
 """The single program between the reduce and the update."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
 from ..rules import slots, step_size
-from .triton_dialect import translate
+from .triton_dialect import Value, translate
 
 add_losses = translate(step_size.add_losses)
 decide = translate(step_size.decide)
@@ -16,14 +14,14 @@ PARTIAL_WIDTH = tl.constexpr(slots.PARTIAL_WIDTH)
 
 @triton.jit(do_not_specialize=["rows", "count"])
 def step_size_kernel(
-    partials_ptr: Any,
-    rows: Any,
-    losses_ptr: Any,
-    targets_ptr: Any,
-    count: Any,
-    sums_ptr: Any,
-    settings_ptr: Any,
-    tracker_ptr: Any,
+    partials_ptr: Value,
+    rows: Value,
+    losses_ptr: Value,
+    targets_ptr: Value,
+    count: Value,
+    sums_ptr: Value,
+    settings_ptr: Value,
+    tracker_ptr: Value,
     COLLECT: tl.constexpr,
     DECIDE: tl.constexpr,
     ROWS: tl.constexpr,

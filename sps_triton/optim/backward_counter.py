@@ -30,7 +30,6 @@ class _Sentinel:
         self.parameter = weakref.ref(parameter)
         self.count = 0
         self.reentrant = False
-        self.expected = False
         self._version = 0
         self._handles = [
             parameter.register_hook(unserializable_hook(lambda _: self._before())),
@@ -41,21 +40,29 @@ class _Sentinel:
         parameter = self.parameter()
         return None if parameter is None else parameter.grad
 
-    def _before(self) -> None:
-        if not self.count:
-            return
+    def emptied(self) -> bool:
+        """Whether the gradient that was counted has been dropped or zeroed."""
         gradient = self.gradient()
-        # Only a gradient that someone else wrote to is read, since reading waits for the device.
-        if gradient is None or (
-            gradient._version != self._version
-            and not (self.expected or capturing(gradient.device) or gradient.any())
-        ):
+        # Only a gradient that was written to between passes is read, since reading waits for the device.
+        return gradient is None or not (
+            gradient._version == self._version or capturing(gradient.device) or gradient.any()
+        )
+
+    def _before(self) -> None:
+        if self.count and self.emptied():
             self.count = 0
 
     def _after(self, parameter: Any) -> None:
         self.count += 1
         self.reentrant = _reentrant()
-        self._version = getattr(parameter.grad, "_version", 0)
+        self._note_version()
+        if torch._C._current_graph_task_id() != -1:
+            # DDP writes the averaged gradient in a callback of its own, so this one has to come last.
+            at_the_end = torch.autograd.Variable._execution_engine.queue_callback
+            at_the_end(lambda: at_the_end(self._note_version))
+
+    def _note_version(self) -> None:
+        self._version = getattr(self.gradient(), "_version", 0)
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -93,17 +100,11 @@ class BackwardCounter:
     def reset(self) -> None:
         for sentinel in self._sentinels:
             sentinel.count = 0
-            sentinel.expected = False
-
-    def expect(self) -> None:
-        """Say that the coming passes are announced, so nothing need be read to explain them."""
-        for sentinel in self._sentinels:
-            sentinel.expected = True
 
     def discarded(self) -> bool:
-        """Whether all gradients that were counted have been dropped, as `model.zero_grad()` does."""
-        dropped = [sentinel.gradient() is None for sentinel in self._sentinels if sentinel.count]
-        return bool(dropped) and all(dropped)
+        """Whether all gradients that were counted are gone, as after `model.zero_grad()`."""
+        counted = [sentinel for sentinel in self._sentinels if sentinel.count]
+        return bool(counted) and all(sentinel.emptied() for sentinel in counted)
 
     def passes(self) -> int:
         seen = [

@@ -13,7 +13,7 @@ from ..backends.choice import Backend, scalar_device
 from ..backends.interface import Shards
 from ..rules import slots
 from ..sharding import Group, Ranks
-from . import clipping, options
+from . import clipping, loss_scale, options
 from .options import BatchTarget, Options
 from .state import check_saved, new_state, restored_state
 from .stepper import Stepper
@@ -74,6 +74,7 @@ class PolyakOptimizer(Optimizer):
 
     def _start(self) -> None:
         """Make what is neither saved nor copied."""
+        loss_scale.watch_scalers()
         self.window = Window()
         self.stepper = Stepper(self.name, self.backend)
         self.host_step: Callable[[], None] | None = None
@@ -125,6 +126,7 @@ class PolyakOptimizer(Optimizer):
             raise RuntimeError("Pass scaler= to every opt.backward() of a step, or to none.")
         if not (isinstance(loss, Tensor) and loss.requires_grad):
             raise ValueError("opt.backward() needs the loss as a tensor that requires grad.")
+        loss_scale.refuse_scaled(loss)
         self.window.add(loss, target)
         self.window.scaled = scaled
         (loss if scaler is None else scaler.scale(loss)).backward(**kwargs)
@@ -158,9 +160,7 @@ class PolyakOptimizer(Optimizer):
             else:
                 self.host_step()
         except BaseException:
-            # GradScaler removes these only after a step that returns, and multiplies into one that is left.
-            vars(self).pop("grad_scale", None)
-            vars(self).pop("found_inf", None)
+            loss_scale.forget_scale(self)
             raise
         return loss
 
@@ -173,8 +173,9 @@ class PolyakOptimizer(Optimizer):
         trained, shards = self._gather(ranks)
         if loss is None and not window and not any(group["lr"] for group in self.param_groups):
             return  # distributed checkpointing makes the state with such a step
-        grad_scale = self._grad_scale()
+        grad_scale = loss_scale.gradient_scale(self, window)
         if loss is not None:
+            loss_scale.refuse_scaled(loss)
             window.add_only(loss, target)
         try:
             # A closure that computes nothing is how Lightning passes over a batch.
@@ -189,18 +190,6 @@ class PolyakOptimizer(Optimizer):
             if loss is not None:
                 window.forget_losses()
         self._attend(trained)
-
-    def _grad_scale(self) -> Scalar:
-        """The factor that GradScaler has left in the gradients, or NaN if it saw an overflow."""
-        found_inf = getattr(self, "found_inf", None)
-        if self.window.scaled not in (None, found_inf is not None):
-            raise RuntimeError(
-                "With a GradScaler, call opt.backward(loss, scaler=scaler) with the unscaled loss, and then "
-                "scaler.step(opt). One without the other gives a wrong step size."
-            )
-        scale = getattr(self, "grad_scale", None)
-        scale = 1.0 if scale is None else scale
-        return torch.where(found_inf > 0, torch.nan, scale) if isinstance(found_inf, Tensor) else scale
 
     def _gather(self, ranks: Ranks) -> tuple[list[Tensor], Shards]:
         """The parameters that have a gradient, and this rank's shards of them."""

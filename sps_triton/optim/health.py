@@ -13,6 +13,7 @@ INTERVAL = 10
 # A dynamic loss scale may need some 20 skipped steps to come down at the start.
 LONG_RUN = 30
 LR_PATIENCE = 100
+REMINDER = 1000
 
 
 def _troubles(tracker: list[float]) -> Iterator[tuple[int, str]]:
@@ -38,12 +39,12 @@ def _troubles(tracker: list[float]) -> Iterator[tuple[int, str]]:
 
 
 class Health:
-    """Looks at a copy of the tracker every few steps, and warns once for each spell of a trouble."""
+    """Looks at a copy of the tracker every few steps, and warns of each trouble at most every `REMINDER` steps."""
 
     def __init__(self, owner: str) -> None:
         self._owner = owner
         self._calls = 0
-        self._reported: set[int] = set()
+        self._reported: dict[int, int] = {}
         self._in_flight: tuple[Tensor, torch.cuda.Event] | None = None
 
     def after_step(self, tracker: Tensor) -> None:
@@ -60,7 +61,7 @@ class Health:
             self._in_flight = copy, torch.cuda.current_stream(tracker.device).record_event()
 
     def _report(self, tracker: Tensor) -> None:
-        troubles = dict(_troubles(tracker.tolist()))
-        new, self._reported = troubles.keys() - self._reported, set(troubles)
-        for kind in new:
-            warnings.warn(f"{self._owner} {troubles[kind]}", RuntimeWarning, stacklevel=1)
+        for kind, message in _troubles(tracker.tolist()):
+            if self._calls - self._reported.get(kind, -REMINDER) >= REMINDER:
+                self._reported[kind] = self._calls
+                warnings.warn(f"{self._owner} {message}", RuntimeWarning, stacklevel=1)

@@ -75,7 +75,6 @@ class Window:
         if self.counter.discarded():
             self.clear()
         self._append(loss, target, copy=True)
-        self.counter.expect()
 
     def add_only(self, loss: Scalar, target: Scalar | None) -> None:
         """Record the loss that was given to `step`, which must describe the whole gradient."""

@@ -37,7 +37,5 @@ class Dialect:
                     scope[name] = self(value)
                 elif isinstance(value, int | float):
                     scope[name] = self._constant(value)
-            # Triton evaluates the annotations in the source text.
-            scope.update(Any=Any, Value=Any, Buffer=Any)
             self._translated[formula] = self._compile(FunctionType(formula.__code__, scope))
         return self._translated[formula]

@@ -1,0 +1,131 @@
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+
+from sps_triton import SPS, SPSIMA, SPSAdam, stats
+from tests.problems import batches, give_gradients, network, parameters, train, weights
+
+
+def saved(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, map_location="cpu", weights_only=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "state_dtype"),
+    [
+        (torch.float32, None),
+        (torch.float32, torch.bfloat16),
+        (torch.bfloat16, None),
+        (torch.bfloat16, torch.float32),
+        (torch.float16, None),
+    ],
+)
+def test_a_resumed_run_is_the_unbroken_one(device, rule, dtype, state_dtype):
+    data = batches(6, device=device, dtype=dtype)
+    model = network(device, dtype)
+    optimizer = rule(model.parameters(), warmup_steps=4, state_dtype=state_dtype)
+    train(model, optimizer, data[:3])
+    checkpoint = saved([model.state_dict(), optimizer.state_dict()])
+
+    resumed_model = network(device, dtype)
+    resumed = rule(resumed_model.parameters(), state_dtype=state_dtype)
+    resumed_model.load_state_dict(checkpoint[0])
+    resumed.load_state_dict(checkpoint[1])
+    assert stats(resumed) == stats(optimizer)
+    assert torch.equal(train(resumed_model, resumed, data[3:]), train(model, optimizer, data[3:]))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda pair: pickle.loads(pickle.dumps(pair))])
+def test_a_copy_trains_on_alone(device, rule, duplicate):
+    model, data = network(device), batches(4, device=device)
+    optimizer = rule(model.parameters(), target=0.3)
+    before = train(model, optimizer, data[:2])
+    after = train(*duplicate((model, optimizer)), data[2:])
+    assert torch.equal(weights(model), before)
+    assert torch.equal(train(model, optimizer, data[2:]), after)
+
+
+@pytest.mark.parametrize(
+    ("rule", "dtype", "state_dtype", "size"),
+    [
+        (SPS, torch.float32, None, 0),
+        (SPSIMA, torch.float32, None, 4),
+        (SPSAdam, torch.float32, None, 8),
+        (SPSAdam, torch.float32, torch.bfloat16, 4),
+        (SPSAdam, torch.bfloat16, None, 4),
+        (SPSAdam, torch.float16, None, 8),
+    ],
+)
+def test_bytes_of_state_for_each_weight(rule, dtype, state_dtype, size):
+    params = parameters((10,), dtype=dtype)
+    optimizer = rule(params, state_dtype=state_dtype)
+    assert not optimizer.state
+    give_gradients(params)
+    optimizer.step(loss=1.0)
+    assert sum(t.nbytes for state in optimizer.state.values() for t in state.values()) == 10 * size
+
+
+def newer(state):
+    state["param_groups"][0]["format"] += 1
+
+
+def truncated(state):
+    state["param_groups"][0]["tracker"].pop()
+
+
+def reshaped(state):
+    state["state"][2]["exp_avg"] = torch.zeros(4)
+
+
+@pytest.mark.parametrize(
+    ("source", "damage", "told"),
+    [
+        (torch.optim.AdamW, None, "saved by another optimizer"),
+        (SPSIMA, None, "saved by SPSIMA"),
+        (SPSAdam, newer, "update sps-triton"),
+        (SPSAdam, truncated, "damaged"),
+        (SPSAdam, reshaped, "same parameters"),
+    ],
+)
+def test_state_that_is_not_ours_is_refused_and_nothing_is_lost(source, damage, told):
+    model, data = network(), batches(2)
+    other = source(model.parameters())
+    give_gradients(model.parameters())
+    other.step(lambda: 1.0)
+    state = saved(other.state_dict())
+    if damage:
+        damage(state)
+
+    optimizer = SPSAdam(model.parameters())
+    train(model, optimizer, data[:1])
+    untouched = copy.deepcopy((model, optimizer))
+    with pytest.raises(ValueError, match=told):
+        optimizer.load_state_dict(state)
+    assert torch.equal(train(model, optimizer, data[1:]), train(*untouched, data[1:]))
+
+
+def test_groups_that_a_host_restores_by_hand_bring_the_tracker():
+    model, data = network(), batches(3)
+    optimizer = SPS(model.parameters())
+    train(model, optimizer, data[:2])
+    twin = copy.deepcopy(model)
+    resumed = SPS(twin.parameters())
+    group = saved(optimizer.state_dict())["param_groups"][0]
+    resumed.param_groups[0].update({key: value for key, value in group.items() if key != "params"})
+    assert torch.equal(train(twin, resumed, data[2:]), train(model, optimizer, data[2:]))
+
+
+def test_a_step_at_lr_zero_with_no_loss_only_makes_the_state():
+    params = parameters((3,))
+    optimizer = SPSAdam(params)
+    optimizer.param_groups[0]["lr"] = 0.0
+    give_gradients(params, scale=0)
+    optimizer.step()
+    assert list(optimizer.state[params[0]]) == ["exp_avg", "exp_avg_sq"]
+    assert not any(stats(optimizer).values())
