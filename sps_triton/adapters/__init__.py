@@ -7,7 +7,9 @@ from types import ModuleType
 import wrapt
 
 # A module of a host, and the adapter whose `install(module)` patches it.
-ADAPTERS: dict[str, str] = {}
+ADAPTERS: dict[str, str] = {
+    "deepspeed.runtime.engine": "deepspeed",
+}
 
 
 def install() -> None:

@@ -38,6 +38,14 @@ class Tracker:
             "grad_norm": values[step_size.LAST_GRAD_NORM],
         }
 
+    def skipped(self) -> Tensor:
+        """Whether the last step was skipped. Like `grad_norm`, this stays on the device."""
+        return self.buffer[step_size.SKIP_RUN] > 0
+
+    def grad_norm(self) -> Tensor:
+        """The norm of the last step's gradient, or infinity if that step was skipped."""
+        return torch.where(self.skipped(), torch.inf, self.buffer[step_size.LAST_GRAD_NORM].float())
+
     def stamp(self, group: dict[str, Any]) -> None:
         step = int(self._recorded[step_size.STEP])
         group.update(optimizer=self._owner, format=FORMAT, step=step, tracker=self._recorded)

@@ -70,6 +70,12 @@ class Window:
     def set_next_target(self, value: Scalar) -> None:
         self._next_target = _scalar("target", value, copy=True)
 
+    def divide_next_target(self, divisor: int) -> None:
+        """For a host that divides the loss which it is given: a waiting target is in that loss's units."""
+        if isinstance(target := self._next_target, Tensor):
+            target = target.to(torch.promote_types(target.dtype, torch.float32))
+        self._next_target = None if target is None else target / divisor
+
     def add(self, loss: Scalar, target: Scalar | None = None) -> None:
         """Record a loss that is about to be backpropagated, before any loss scale is applied to it."""
         if self.counter.discarded():

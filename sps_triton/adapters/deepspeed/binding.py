@@ -1,0 +1,133 @@
+"""Joins one Polyak optimizer to one engine: the losses of its backward passes, and its step."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import unserializable_hook
+
+from ...optim import PolyakOptimizer, clipping
+from .config import is_on, setting
+from .host import HOST, nothing
+from .layouts import layout_of
+from .scaling import LossScale
+from .topology import Topology
+
+_USE_THE_ENGINE = (
+    "A Polyak step size is computed from the loss: call engine.backward(loss), not loss.backward()."
+)
+
+
+class Watch:
+    """Notices a gradient that gains or loses a backward pass behind the engine's back."""
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        self._witness: Tensor | None = None
+        self.in_engine = False
+        self.bypassed = False
+        # Not the last: a tiled loss adds to the head's gradient during the forward.
+        for i in {0, (len(self._parameters) - 1) // 2} if self._parameters else ():
+            self._parameters[i].register_post_accumulate_grad_hook(unserializable_hook(lambda _: self._saw()))
+
+    def _saw(self) -> None:
+        self.bypassed |= not self.in_engine
+
+    @staticmethod
+    def _holds_gradient(parameter: Tensor) -> bool:
+        return parameter.grad is not None or getattr(parameter, "grad_accum", None) is not None
+
+    def note_gradient(self) -> None:
+        self._witness = next(filter(self._holds_gradient, self._parameters), None)
+
+    def dropped(self) -> bool:
+        """Whether the gradient that was last noted on the parameters is gone."""
+        witness, self._witness = self._witness, None
+        return witness is not None and not self._holds_gradient(witness)
+
+
+class Binding:
+    def __init__(self, engine: Any, optimizer: PolyakOptimizer, topology: Topology) -> None:
+        wrapper = engine.optimizer
+        self.optimizer = optimizer
+        self.layout = layout_of(wrapper, optimizer, topology)
+        self._topology = topology
+        self._scale = LossScale(engine)
+        self._watch = Watch(topology.groups)
+        self._pipeline = engine.pipeline_parallelism
+        self._verified = False
+        # Only a loss scale, or a config that asks, is worth a wait for the device to learn of a skip.
+        self._reports_skips = engine.fp16_enabled() or is_on(
+            setting(engine._config._param_dict, "bf16.check_grad_overflow")
+        )
+        if wrapper is optimizer:
+            optimizer.host_step = lambda: self._step(nothing)
+            return
+        HOST.patch(wrapper, "step", self._step)
+        # The optimizer's groups now hold master copies, and the gradients are on the model's parameters.
+        self.param_groups = [{"params": list(topology.groups)}]
+        clipping.protect(self)  # type: ignore[arg-type]
+        optimizer.zero_grad = nothing  # type: ignore[method-assign]
+        if self.layout.ZERO_GRAD_DROPS:
+            HOST.patch(wrapper, "zero_grad", self._zero_grad)
+
+    def _zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self.optimizer.window.clear()
+        zero_grad(*args, **kwargs)
+
+    def backward(self, backward: Callable[[Tensor], Any], loss: Tensor, divisor: int) -> Any:
+        """Have the engine backpropagate `loss / divisor`, and add that to the window."""
+        window, watch = self.optimizer.window, self._watch
+        if watch.dropped():
+            window.clear()
+        part = loss.to(torch.promote_types(loss.dtype, torch.float32)) / divisor
+        part.register_hook(self._scale.impose)
+        watch.in_engine = True
+        try:
+            result = backward(part)
+        finally:
+            watch.in_engine = False
+        window.divide_next_target(divisor)
+        window.add(part)
+        if not self.layout.ZERO_GRAD_DROPS:
+            watch.note_gradient()
+        return result
+
+    def _check_window(self) -> None:
+        window, watch = self.optimizer.window, self._watch
+        if watch.dropped():
+            window.clear()
+        bypassed, watch.bypassed = watch.bypassed, False
+        # A pipeline runs every backward itself, and only one stage sees the loss.
+        if not self._pipeline and (bypassed or not window):
+            found = "A backward pass went past the engine." if bypassed else "This step has no loss."
+            raise RuntimeError(f"{found} {_USE_THE_ENGINE}")
+        if window:
+            window.check()
+
+    @torch._disable_dynamo
+    @torch.no_grad()
+    def _step(self, wrapper_step: Callable[[], Any], closure: None = None) -> Any:
+        if closure is not None:
+            raise TypeError("DeepSpeed takes no closure: call engine.backward(loss), and then engine.step().")
+        optimizer, topology = self.optimizer, self._topology
+        self._check_window()
+        pieces, shards = self.layout.gather()
+        shards.group = [piece.group for piece in pieces]
+        shards.copies = [piece.copies for piece in pieces]
+        shards.seed = [piece.seed for piece in pieces]
+        if not self._verified:
+            topology.verify(pieces, rounded=any(t.itemsize == 2 for t in shards.x + shards.d))
+            self._verified = True
+        optimizer.take_step(
+            shards, topology.ranks, loss_share=topology.loss_share, grad_scale=self._scale.value
+        )
+        del shards  # so that the gradients are freed before the wrapper gathers the weights
+
+        tracker = optimizer.stepper.tracker
+        grad_norm = tracker.grad_norm()
+        self._scale.after_step(grad_norm)
+        result = self.layout.finish(wrapper_step, overflow=self._reports_skips and bool(tracker.skipped()))
+        self.layout.wrapper._global_grad_norm = grad_norm
+        return result
