@@ -43,8 +43,12 @@ class Tuning:
         return {"VECTOR": vector, "BLOCK": 32 * self.warps * self.vectors * vector, "num_warps": self.warps}
 
 
-REDUCE = Tuning(warps=4, vectors=2, blocks=8, programs=8192)
-UPDATE = Tuning(warps=4, vectors=2, blocks=4, programs=65536)
+def tunings(signature: Signature) -> tuple[Tuning, Tuning]:
+    """The shapes of the reduce and of the update."""
+    return (
+        Tuning(warps=4, vectors=2, blocks=8, programs=8192),
+        Tuning(warps=4, vectors=2, blocks=4, programs=65536),
+    )
 
 
 def _on(device: torch.device) -> AbstractContextManager[Any]:
@@ -59,6 +63,7 @@ class TritonBucket(TableBucket):
     def __init__(self, shards: Shards, members: list[int], signature: Signature) -> None:
         super().__init__(shards, members, signature)
         read = [signature.g, signature.state] if signature.momentum else [signature.g]
+        reduce, update = tunings(signature)
         shared = {
             "G": _TYPES[signature.g],
             "STATE": _TYPES[signature.state],
@@ -67,20 +72,20 @@ class TritonBucket(TableBucket):
             "ADAPTIVE": signature.adaptive,
             **_FUSED,
         }
-        self._reduce_options = {**shared, **REDUCE.launch_options(*read)}
+        self._reduce_options = {**shared, **reduce.launch_options(*read)}
         self._update_options = {
             **shared,
-            **UPDATE.launch_options(signature.x, *read),
+            **update.launch_options(signature.x, *read),
             "X": _TYPES[signature.x],
             "X_STORAGE": storage(signature.x),
             "STATE_STORAGE": storage(signature.state),
         }
         table = self.table
         self._reduce_grid = table.grid(
-            unit=self._reduce_options["BLOCK"] * REDUCE.blocks, most=REDUCE.programs
+            unit=self._reduce_options["BLOCK"] * reduce.blocks, most=reduce.programs
         )
         self._update_grid = table.grid(
-            unit=self._update_options["BLOCK"] * UPDATE.blocks, most=UPDATE.programs
+            unit=self._update_options["BLOCK"] * update.blocks, most=update.programs
         )
         self._partials = table.rows.new_empty(self._reduce_grid.programs, PARTIAL_WIDTH, dtype=torch.float64)
 

@@ -39,7 +39,7 @@ def _troubles(tracker: list[float]) -> Iterator[tuple[int, str]]:
 
 
 class Health:
-    """Looks at a copy of the tracker every few steps, and warns of each trouble at most every `REMINDER` steps."""
+    """Looks at a copy of the tracker now and then, and warns of a trouble once in `REMINDER` steps."""
 
     def __init__(self, owner: str) -> None:
         self._owner = owner

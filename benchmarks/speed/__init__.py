@@ -1,0 +1,1 @@
+"""What a step costs, beside its peers and beside a plain copy of memory."""

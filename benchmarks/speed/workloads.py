@@ -1,0 +1,52 @@
+"""The shapes of real models' trained tensors. Nothing is downloaded."""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+Shapes = list[tuple[int, ...]]
+
+
+def _shapes(model: str, config: str, **sizes: Any) -> Shapes:
+    with torch.device("meta"):
+        built = getattr(transformers, model)(getattr(transformers, config)(**sizes))
+    return [tuple(parameter.shape) for parameter in built.parameters()]
+
+
+def _llama(width: int, inner: int, layers: int, heads: int) -> Shapes:
+    return _shapes(
+        "LlamaModel",
+        "LlamaConfig",
+        vocab_size=128256,
+        hidden_size=width,
+        intermediate_size=inner,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=8,
+    )
+
+
+def _lora(rank: int) -> Shapes:
+    """An adapter on every projection of Llama 70B."""
+    projections = [shape for shape in _llama(8192, 28672, 80, 64)[1:] if len(shape) == 2]
+    return [shape for rows, columns in projections for shape in ((rank, columns), (rows, rank))]
+
+
+def _odd(count: int) -> Shapes:
+    draw = random.Random(0)
+    return [(draw.randrange(1, 20000),) for _ in range(count)]
+
+
+WORKLOADS: dict[str, Callable[[], Shapes]] = {
+    "gpt2": lambda: _shapes("GPT2Model", "GPT2Config"),
+    "llama-1b": lambda: _llama(2048, 8192, 16, 32),
+    "resnet-50": lambda: _shapes("ResNetForImageClassification", "ResNetConfig", num_labels=1000),
+    "lora": lambda: _lora(rank=2),
+    # A 7B model's share on one of 64 ranks.
+    "zero-shard": lambda: [(105_287_744,)],
+    "odd-1000": lambda: _odd(1000),
+    "odd-10000": lambda: _odd(10000),
+}
