@@ -2,7 +2,8 @@
 
 from . import adapters
 from .optim import SPS, SPSIMA, SPSAdam, set_target, stats
+from .targets import Column, Teacher, score
 
-__all__ = ["SPS", "SPSIMA", "SPSAdam", "set_target", "stats"]
+__all__ = ["SPS", "SPSIMA", "Column", "SPSAdam", "Teacher", "score", "set_target", "stats"]
 
 adapters.install()

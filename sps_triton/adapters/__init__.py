@@ -9,6 +9,13 @@ import wrapt
 # A module of a host, and the adapter whose `install(module)` patches it.
 ADAPTERS: dict[str, str] = {
     "deepspeed.runtime.engine": "deepspeed",
+    "accelerate.accelerator": "accelerate",
+    "torch.distributed.fsdp.fully_sharded_data_parallel": "fsdp1",
+    "torch.distributed.fsdp.sharded_grad_scaler": "sharded_scaler",
+    "torch.distributed.optim.zero_redundancy_optimizer": "zero_redundancy",
+    "transformers.integrations.deepspeed": "trainer.deepspeed",
+    "transformers.trainer": "trainer",
+    "trl.trainer.sft_trainer": "trl",
 }
 
 

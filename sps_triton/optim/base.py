@@ -36,7 +36,7 @@ class PolyakOptimizer(Optimizer):
     """
 
     STATE_KEYS: ClassVar[tuple[str, ...]] = ()
-    _OWN_OPTIONS = ("target", "state_dtype", "backend", "process_group")
+    OWN_OPTIONS = ("target", "state_dtype", "backend", "process_group")
     # GradScaler then leaves the gradients scaled, and calls `step` even after an overflow.
     _step_supports_amp_scaling = True
 
@@ -67,7 +67,7 @@ class PolyakOptimizer(Optimizer):
         self.backend = backend
         self.process_group = process_group
         options.check(defaults)
-        options.check(vars(self), self._OWN_OPTIONS)
+        options.check(vars(self), self.OWN_OPTIONS)
         self._start()
         super().__init__(params, defaults)
         options.refuse_adam_lr(self.name, max(float(group["lr"]) for group in self.param_groups))
@@ -79,6 +79,8 @@ class PolyakOptimizer(Optimizer):
         self.stepper = Stepper(self.name, self.backend)
         self.host_step: Callable[[], None] | None = None
         """Set by the adapter of a host that keeps the gradients itself: `step` then calls this alone."""
+        self.sole_holder = False
+        """Set by the adapter of a host that gives each rank's optimizer different parameters."""
 
     @property
     def name(self) -> str:
@@ -182,7 +184,7 @@ class PolyakOptimizer(Optimizer):
             if trained or not may_skip:
                 window.check()
             presumed = None
-            if ranks.size > 1 and not self.stepper.replicas_verified:
+            if ranks.size > 1 and not (self.stepper.replicas_verified or self.sole_holder):
                 replicas = [i for i, p in enumerate(trained) if sharding.presumed_replica(p, ranks)]
                 presumed = {i: sharding.mesh_groups(trained[i]) for i in replicas}
             self.take_step(shards, ranks, grad_scale=grad_scale, presumed=presumed)
@@ -207,7 +209,7 @@ class PolyakOptimizer(Optimizer):
         trained = shards.x
         shards.d, shards.v = self.state_of(trained)
         if sharding.all_whole(trained):
-            shards.copies = [ranks.size] * len(trained)
+            shards.copies = [1 if self.sole_holder else ranks.size] * len(trained)
         else:
             shards.copies = [sharding.copies(parameter, ranks) for parameter in trained]
             shards.g = list(map(sharding.local_gradient, trained))
@@ -310,7 +312,7 @@ class PolyakOptimizer(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self.stepper.tracker.record(self.param_groups)
-        return {**super().__getstate__(), **{name: getattr(self, name) for name in self._OWN_OPTIONS}}
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in self.OWN_OPTIONS}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         defaults = dict(state.get("defaults") or self.defaults)

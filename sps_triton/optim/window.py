@@ -67,6 +67,10 @@ class Window:
     def has_next_target(self) -> bool:
         return self._next_target is not None
 
+    def take_next_target(self) -> Scalar | None:
+        target, self._next_target = self._next_target, None
+        return target
+
     def set_next_target(self, value: Scalar) -> None:
         self._next_target = _scalar("target", value, copy=True)
 

@@ -1,0 +1,98 @@
+"""The Trainer's glue for DeepSpeed, which assumes AdamW."""
+
+import copy
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+from ...optim import PolyakOptimizer, find_optimizer
+from .. import deepspeed_auto
+from .host import HOST
+from .schedule import as_multipliers
+
+# The Trainer insists that these equal its arguments for AdamW.
+_UNRELATED = ("- ds optimizer.params.", "- ds scheduler.params.warmup_max_lr")
+
+# Each Trainer's optimizer, and what it was made of before DeepSpeed put flat partitions into its groups.
+_given: weakref.WeakKeyDictionary[Any, tuple[PolyakOptimizer, dict[str, Any]]] = weakref.WeakKeyDictionary()
+
+
+def install(module: ModuleType) -> None:
+    HOST.patch(getattr(module, "HfTrainerDeepSpeedConfig", module), "trainer_config_process", _config_process)
+    HOST.patch(module, "deepspeed_optim_sched", _optim_sched)
+
+
+def config_of(trainer: Any) -> dict[str, Any]:
+    return trainer.accelerator.state.deepspeed_plugin.hf_ds_config.config
+
+
+def _without_unrelated(mismatches: list[str]) -> list[str]:
+    return [line for line in mismatches if not line.startswith(_UNRELATED)]
+
+
+def _config_process(original: Callable[..., None], holder: Any, *args: Any, **kwargs: Any) -> None:
+    ours = deepspeed_auto.names_ours(holder.config)
+    if ours:
+        deepspeed_auto.use_our_defaults(holder.config)
+    original(holder, *args, **kwargs)
+    if ours:
+        holder.mismatches = _without_unrelated(holder.mismatches)
+
+
+@contextmanager
+def keeping(trainer: Any, optimizer: PolyakOptimizer) -> Iterator[None]:
+    """Make the engine that is built in this context step `optimizer`.
+
+    The config is changed in a copy, because the same arguments may serve a Trainer with AdamW later.
+    """
+    plugin = trainer.accelerator.state.deepspeed_plugin
+    holder = plugin.hf_ds_config
+    before = holder.config, holder.mismatches, plugin.deepspeed_config
+    config = copy.deepcopy(holder.config)
+    if deepspeed_auto.names_ours(config):
+        raise ValueError(
+            f"Both the Trainer and the DeepSpeed config were given a Polyak optimizer: remove the Trainer's "
+            f'{optimizer.name}, or the config\'s "optimizer".'
+        )
+    if (replaced := config.pop("optimizer", None)) and trainer.args.should_log:
+        warnings.warn(
+            f"{optimizer.name} takes the place of the DeepSpeed config's {replaced.get('type')}.",
+            stacklevel=1,
+        )
+    if "params" in (schedule := config.get("scheduler", {})):
+        peak = optimizer.defaults["lr"]
+        schedule["params"] = as_multipliers(schedule["params"], trainer.args.learning_rate, peak)
+    made_of = {**optimizer.__getstate__(), "param_groups": _copied(optimizer.param_groups), "state": None}
+    _given[trainer] = optimizer, made_of
+    holder.config = plugin.deepspeed_config = config
+    holder.mismatches = _without_unrelated(holder.mismatches)
+    try:
+        yield
+    finally:
+        holder.config, holder.mismatches, plugin.deepspeed_config = before
+
+
+def _copied(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{**group, "params": list(group["params"])} for group in groups]
+
+
+def _optim_sched(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """`deepspeed_init` has just dropped the Trainer's optimizer, and this call would make an AdamW."""
+    if trainer in _given:
+        trainer.optimizer = _given[trainer][0]
+    return original(trainer, *args, **kwargs)
+
+
+def start_afresh(trainer: Any) -> None:
+    """Each `train()` builds a new engine, and as with AdamW that gets a new optimizer."""
+    if trainer in _given:
+        used, made_of = _given.pop(trainer)
+        if find_optimizer(trainer) is used:
+            trainer.optimizer = type(used).__new__(type(used))
+            trainer.optimizer.__setstate__({**made_of, "state": defaultdict(dict)})
+    elif find_optimizer(trainer.optimizer) not in (None, trainer.optimizer) and trainer.is_deepspeed_enabled:
+        trainer.optimizer = None  # it came from the config, and will again

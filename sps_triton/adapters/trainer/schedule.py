@@ -1,0 +1,36 @@
+"""Turns the rates in a schedule that was written for AdamW into fractions of its peak."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ...optim import find_optimizer
+from ...optim.options import SMALLEST_LR
+
+_RATES = ("min_lr", "max_lr", "lr_end", "warmup_min_lr", "warmup_max_lr")
+
+
+def as_multipliers(options: Mapping[str, Any], learning_rate: float, peak: float) -> dict[str, Any]:
+    """`options` with each rate that is on the scale of Adam's `learning_rate` moved to that of `peak`."""
+
+    def moved(name: str, rate: Any) -> Any:
+        if isinstance(rate, list | tuple):
+            return [moved(name, one) for one in rate]
+        adams = isinstance(rate, int | float) and rate <= (SMALLEST_LR if "max" in name else learning_rate)
+        return rate / learning_rate * peak if adams else rate
+
+    if not 0 < learning_rate < SMALLEST_LR:
+        return dict(options)
+    return {name: moved(name, value) if name in _RATES else value for name, value in options.items()}
+
+
+def create_scheduler(
+    original: Callable[..., Any], trainer: Any, num_training_steps: int, optimizer: Any = None
+) -> Any:
+    ours, args = find_optimizer(optimizer or trainer), trainer.args
+    given = args.lr_scheduler_kwargs
+    if ours is not None and given:
+        args.lr_scheduler_kwargs = as_multipliers(given, args.learning_rate, ours.defaults["lr"])
+    try:
+        return original(trainer, num_training_steps, optimizer)
+    finally:
+        args.lr_scheduler_kwargs = given

@@ -1,0 +1,95 @@
+"""Teacher losses that were stored in the data set, and the record that each example has of them."""
+
+import torch
+from torch import Tensor
+
+from .source import Batch, LossSource, divided
+from .token_losses import IGNORED, scored_labels
+from .vocabulary import EXACT, Vocabulary
+
+DEFAULT_NAME = "teacher_loss"
+
+# A record is a list of float32, which passes through any collator that stacks what it does not know.
+# Its first number is the format: a change to the others needs a new one.
+FORMAT = 1
+_FORMAT, _LOSS, _COUNT, _CHECKSUM, _CAUSAL, _SIZE, _FINGERPRINT = range(WIDTH := 7)
+
+
+def _label_figures(labels: Tensor) -> Tensor:
+    """The count and the sum of each example's labels. Both add up when a collator joins examples."""
+    labels = labels.reshape(len(labels), -1)
+    scored = labels != IGNORED
+    return torch.stack([scored.sum(1), (labels * scored).sum(1) % EXACT], dim=1)
+
+
+def records(losses: Tensor, batch: Batch, teacher: Vocabulary) -> Tensor:
+    """One row for each example of `batch`, whose summed token losses are `losses`."""
+    rows = torch.empty(len(losses), WIDTH, dtype=torch.float32)
+    rows[:, _FORMAT] = FORMAT
+    rows[:, _LOSS] = losses
+    rows[:, [_COUNT, _CHECKSUM]] = _label_figures(scored_labels(batch, bool(teacher.causal))).to(rows)
+    rows[:, _CAUSAL] = bool(teacher.causal)
+    rows[:, _SIZE] = teacher.size
+    rows[:, _FINGERPRINT] = teacher.fingerprint
+    return rows
+
+
+class Column(LossSource):
+    """Reads each batch's target from a column that `sps-triton score` added to the data set."""
+
+    def __init__(self, name: str = DEFAULT_NAME) -> None:
+        if not (isinstance(name, str) and name):
+            raise TypeError(f"Column takes the name of a data set's column, not {name!r}.")
+        self.name = name
+
+    def __repr__(self) -> str:
+        return f"Column({self.name!r})"
+
+    def missing(self, where: str, present: object) -> ValueError:
+        return ValueError(
+            f"The target is {self!r}, but {where} has no such column, only {present}. Add it with "
+            "`sps-triton score`, after any packing, and keep it in every batch and in the call of the model."
+        )
+
+    def loss(self, batch: Batch, student: Vocabulary | None = None) -> Tensor:
+        if batch.get(self.name) is None:
+            raise self.missing("this batch", list(batch))
+        if batch.get("labels") is None:
+            raise ValueError(f"{self!r} is checked against the batch's labels, and this batch has none.")
+        rows = self._rows(batch[self.name])
+        if student is not None:
+            for causal, size, fingerprint in set(map(tuple, rows[:, _CAUSAL:].long().tolist())):
+                teacher = Vocabulary(size, fingerprint, bool(causal))
+                teacher.require_same(student, f"the teacher that scored {self!r}")
+        labels = scored_labels(batch, bool(rows[0, _CAUSAL]))
+        count, checksum = _label_figures(labels).sum(0).tolist()
+        total, scored_count, scored_checksum = rows[:, _LOSS : _CHECKSUM + 1].sum(0).tolist()
+        if count != scored_count or (checksum - scored_checksum) % EXACT:
+            change = f"{count} labels where {scored_count:.0f} were" if count != scored_count else None
+            raise ValueError(
+                f"The labels changed after {self!r} was scored: this batch has "
+                f"{change or 'other labels than those that were'} scored. Tokenise, truncate, pack and mask "
+                "first, store the labels in the data set, and then score. A collator may only pad "
+                "on the right."
+            )
+        total, count = torch.tensor([total, count], dtype=torch.float32, device=labels.device)
+        return divided(total, count, batch)
+
+    def _rows(self, stored: object) -> Tensor:
+        if isinstance(stored, list) and stored and isinstance(stored[0], Tensor):
+            stored = torch.stack(stored, dim=1)  # torch's default collator transposes lists
+        if isinstance(stored, Tensor) and stored.dtype in (torch.bfloat16, torch.float16):
+            raise ValueError(f"{self!r} was cast to {stored.dtype}, which ruins it: leave it in float32.")
+        rows = torch.as_tensor(stored).to("cpu", torch.float64)
+        formats = set(rows[:, _FORMAT].tolist()) if rows.ndim == 2 and rows.numel() else {0.0}
+        if all(value > FORMAT and value.is_integer() for value in formats):
+            raise ValueError(
+                f"{self!r} has format {max(formats):.0f}, and this version of sps-triton reads format "
+                f"{FORMAT}: update sps-triton."
+            )
+        if formats != {FORMAT} or rows.shape[1] != WIDTH:
+            raise ValueError(
+                f"{self!r} does not hold what `sps-triton score` writes, which is {WIDTH} numbers for each "
+                f"example (this batch has shape {tuple(rows.shape)}). Score the data set, after any packing."
+            )
+        return rows

@@ -1,0 +1,28 @@
+"""Loads a teacher by its name or folder."""
+
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+
+def load(name: str, dtype: torch.dtype | None, options: dict[str, Any]) -> Module:
+    """The model in the class that it was saved from. `options` go to `from_pretrained`."""
+    import transformers
+
+    source = {key: options[key] for key in options.keys() & {"revision", "token", "cache_dir", "subfolder"}}
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **source)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"The teacher {name!r} cannot be loaded: give a folder or Hub name of a Transformers model. One "
+            f"that needs its own code must be loaded by your script, and passed as Teacher(model).\n{error}"
+        ) from error
+    kind: Any = getattr(transformers, (config.architectures or [""])[0], None)
+    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
+        seq2seq = config.is_encoder_decoder
+        kind = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+    # A config.json may name an attention kernel on the Hub, which is code too.
+    options = {"attn_implementation": None, **options, "trust_remote_code": False, "weights_only": True}
+    with torch.random.fork_rng(devices=[]):
+        return kind.from_pretrained(name, dtype=dtype or "auto", **options)
