@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: test lint
+.PHONY: test lint gpu bench
 
 # torch goes first, because DeepSpeed's set-up imports it. A GPU build brings the Triton that it was made for.
 $(READY): requirements.txt pyproject.toml
@@ -20,3 +20,10 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+gpu: $(READY)
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+	$(BIN)/python -m benchmarks.speed.hosts
