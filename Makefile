@@ -27,3 +27,4 @@ gpu: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 	$(BIN)/python -m benchmarks.speed.hosts
+	$(BIN)/python -m benchmarks.speed.report
