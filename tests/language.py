@@ -99,18 +99,27 @@ def mean_of_means(size):
     return loss
 
 
-def plain_loop(network, taught=None, loss=token_mean, groups=None, rule=SPSAdam, schedule=None, **options):
+def plain_loop(
+    network,
+    taught=None,
+    loss=token_mean,
+    groups=None,
+    rule=SPSAdam,
+    schedule=None,
+    examples=EXAMPLES,
+    **options,
+):
     """Two epochs in one process with no host, by default under the Trainer's linear decay."""
     data = rows()
-    windows = [data[i : i + GLOBAL_BATCH] for i in range(0, EXAMPLES, GLOBAL_BATCH)] * EPOCHS
+    windows = [data[i : i + GLOBAL_BATCH] for i in range(0, examples, GLOBAL_BATCH)] * EPOCHS
     start = weights(network)
     optimizer = rule(groups or network.parameters(), **{**options_of(rule), **options})
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule or (lambda t: 1 - t / len(windows)))
     history = []
-    for examples in windows:
+    for window in windows:
         with torch.no_grad():
-            target = None if taught is None else loss(taught, examples)
-        value = loss(network, examples)
+            target = None if taught is None else loss(taught, window)
+        value = loss(network, window)
         value.backward()
         optimizer.step(loss=value, target=target)
         scheduler.step()
@@ -152,3 +161,16 @@ def assert_same_run(run, expected, tolerance=2e-4):
 def assert_identical(run, other):
     assert run["weights"].keys() == other["weights"].keys()
     assert all(torch.equal(value, other["weights"][name]) for name, value in run["weights"].items())
+
+
+def lora_config():
+    from peft import LoraConfig
+
+    return LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+
+
+def with_lora(network):
+    from peft import get_peft_model
+
+    torch.manual_seed(2)
+    return get_peft_model(network, lora_config())

@@ -104,23 +104,23 @@ def bind(optimizer: PolyakOptimizer, module: Module, dtype: torch.dtype | None =
     return student
 
 
-def target_for(optimizer: PolyakOptimizer, loss: Tensor) -> Tensor | None:
-    """The bound target in the units of `loss`, or None if the optimizer's number or `set_target` serves."""
+def give_target(optimizer: PolyakOptimizer, loss: Tensor) -> None:
+    """Before a backward, set its target in the units of `loss`, unless a number or `set_target` serves."""
     source = optimizer.target
     if optimizer.window.has_next_target:
-        return None
+        return
     # A mark under the optimizer itself is a `set_target` from inside a Trainer's compute_loss.
     target = loss_graph.marked_value(loss, optimizer)
-    if target is not None or not isinstance(source, LossSource):
-        return target
-    target = loss_graph.marked_value(loss, source)
-    if target is None:
+    if target is None and isinstance(source, LossSource):
+        target = loss_graph.marked_value(loss, source)
+    if target is not None:
+        optimizer.window.set_next_target(target)
+    elif isinstance(source, LossSource):
         raise RuntimeError(
             f"The target is {source!r}, but this loss is not the one that the prepared model returned for a "
             "batch with labels, so its target is not known. Backpropagate model(**batch).loss, or call "
             "sps_triton.set_target(opt, teacher.loss(batch)) before the backward, in your loss's units."
         )
-    return target
 
 
 def _refuse_shared_weights(teacher: Teacher, student: Module) -> None:

@@ -40,7 +40,7 @@ def _zero3(model: Module, dtype: torch.dtype) -> Module:
         "fp16": {"enabled": dtype == torch.float16},
         "zero_optimization": {"stage": 3},
     }
-    return deepspeed.initialize(model=model, config=config)[0].eval()
+    return deepspeed.initialize(model=model, config=config)[0]
 
 
 def _fsdp_sharding(student: Module) -> tuple[torch.device, Any] | None:

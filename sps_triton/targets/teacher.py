@@ -121,7 +121,9 @@ class Teacher(LossSource):
     @contextmanager
     def running(self, batch: Batch, student: Vocabulary | None = None) -> Iterator[dict[str, Any]]:
         """The context in which to call `model`. It gives the batch as the teacher needs it."""
-        model = self.model.eval() if self.model.training else self.model
+        model = self.model
+        if model.training:
+            model.eval()
         if student is not None:
             self.vocabulary.require_same(student, repr(self))
         if batch.get("inputs_embeds") is not None:

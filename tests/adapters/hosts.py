@@ -35,18 +35,19 @@ def reset():
 
 def pretend_gpus():
     """Accelerate shards only on accelerators, and on CPUs would silently run DDP. Call it in a rank."""
-    import accelerate
     from accelerate import DistributedType, PartialState
+    from transformers import training_args
 
-    dist.init_process_group("gloo")
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
     PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
     PartialState.set_device = lambda state: setattr(state, "device", state.device or torch.device("cpu"))
     PartialState.wait_for_everyone = lambda _: dist.barrier()
+    training_args.is_torch_bf16_gpu_available = lambda: True
     ddp = torch.nn.parallel.DistributedDataParallel.__init__
     torch.nn.parallel.DistributedDataParallel.__init__ = (
         lambda self, module, device_ids=None, output_device=None, **options: ddp(self, module, **options)
     )
-    return accelerate
 
 
 def each(cases):
@@ -77,6 +78,27 @@ def data_and_target(target, kind="llama"):
     if target == "teacher":
         target = Teacher(language.teacher(kind))
     return language.rows(), 0.0 if target == "zero" else target
+
+
+def saved_and_resumed(folder, make):
+    """The run of a Trainer that resumes in mid-epoch, and the unbroken one. `make` takes arguments."""
+    args = {"output_dir": str(folder), "save_strategy": "steps", "save_steps": 4, "weight_decay": 0.1}
+    unbroken = train(make(args))
+    dist.barrier()
+    return {**train(make({**args, "save_strategy": "no"}), f"{folder}/checkpoint-4"), "unbroken": unbroken}
+
+
+def decay_groups(network, decay):
+    return [
+        {"params": [p for p in network.parameters() if p.ndim > 1], "weight_decay": decay},
+        {"params": [p for p in network.parameters() if p.ndim == 1]},
+    ]
+
+
+def expected_with_decay(target):
+    network = language.model()
+    taught = None if target == "zero" else language.teacher()
+    return language.plain_loop(network, taught, groups=decay_groups(network, 0.1))
 
 
 def expected(target, kind="llama", **options):

@@ -74,8 +74,7 @@ def _backward(original: Callable[..., None], accelerator: Any, loss: Tensor, **k
         optimizers = reach.reached(optimizers, loss)
     for optimizer in optimizers:
         window, divisor = optimizer.window, accelerator.gradient_accumulation_steps
-        if (target := students.target_for(optimizer, loss)) is not None:
-            window.set_next_target(target)
+        students.give_target(optimizer, loss)
         if divisor > 1:
             window.divide_next_target(divisor)
         window.add(loss if divisor == 1 else loss.detach() / divisor)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from ...optim import PolyakOptimizer, clipping
+from .. import students
 from .config import is_on, setting
 from .host import HOST, nothing
 from .layouts import layout_of
@@ -81,6 +82,7 @@ class Binding:
         window, watch = self.optimizer.window, self._watch
         if watch.dropped():
             window.clear()
+        students.give_target(self.optimizer, loss)
         part = loss.to(torch.promote_types(loss.dtype, torch.float32)) / divisor
         part.register_hook(self._scale.impose)
         watch.in_engine = True

@@ -9,6 +9,7 @@ import torch
 
 from ...optim import SPS, SPSIMA, SPSAdam
 from ...optim.options import Options, refuse_adam_lr
+from ...targets import from_config
 
 Rule = type[SPS] | type[SPSIMA] | type[SPSAdam]
 RULES: tuple[Rule, ...] = (SPS, SPSIMA, SPSAdam)
@@ -168,6 +169,8 @@ def optimizer_options(params: Mapping[str, Any] | None) -> dict[str, Any]:
         automatic = name in _ARGUMENTS and value in ("auto", ["auto", "auto"])
         if not (automatic or name in _FIXED or name in _IMPLEMENTATION):
             options[name] = _number(value)
+    if "target" in options:
+        options["target"] = from_config(options["target"])
     if isinstance(dtype := options.get("state_dtype"), str):
         options["state_dtype"] = _DTYPES.get(dtype.lower().removeprefix("torch."))
         if options["state_dtype"] is None:

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from ...optim import PolyakOptimizer, clipping
 from ...optim.options import refuse_adam_lr
+from .. import students
 from . import config
 from .binding import Binding
 from .checkpoints import Checkpoints
@@ -73,6 +74,8 @@ def _configure_optimizer(original: Original, engine: Any, client: Any, parameter
         original(engine, None if client is None else admit(client), parameters)
     if (topology := vars(engine).pop("_polyak_topology", None)) is not None:
         binding = engine._polyak_binding = Binding(engine, engine.basic_optimizer, topology)
+        autocast = engine.torch_autocast_dtype() if engine.torch_autocast_enabled() else None
+        students.bind(binding.optimizer, engine, autocast)
         if isinstance(binding.layout, Flat):
             Checkpoints(binding.layout)
 

@@ -142,13 +142,6 @@ def test_the_figures_reach_tensorboard(tmp_path):
         assert values == pytest.approx([entry[name] for entry in run["history"]])
 
 
-def decay_groups(network, decay):
-    return [
-        {"params": [p for p in network.parameters() if p.ndim > 1], "weight_decay": decay},
-        {"params": [p for p in network.parameters() if p.ndim == 1]},
-    ]
-
-
 def test_an_adamw_script_runs_with_its_arguments_left_in():
     args = {"learning_rate": 3e-4, "weight_decay": 0.5, "adam_beta2": 0.99, "max_grad_norm": 0.01}
     args.update(lr_scheduler_type="cosine_with_min_lr", lr_scheduler_kwargs={"min_lr": 1.5e-4})
@@ -160,7 +153,9 @@ def test_an_adamw_script_runs_with_its_arguments_left_in():
     def schedule(t):
         return 0.5 + 0.25 * (1 + torch.tensor(torch.pi * t / 6).cos().item())
 
-    assert_same_run(run, language.plain_loop(network, groups=decay_groups(network, 0.5), schedule=schedule))
+    assert_same_run(
+        run, language.plain_loop(network, groups=hosts.decay_groups(network, 0.5), schedule=schedule)
+    )
     assert made.args.lr_scheduler_kwargs == {"min_lr": 1.5e-4}
 
 
