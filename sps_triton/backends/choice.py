@@ -1,5 +1,7 @@
 """Which backend runs on which device. A compiler is imported only once it is chosen."""
 
+import os
+import shutil
 from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
@@ -14,17 +16,24 @@ from .torch_backend import TorchBucket, TorchScalars
 Backend = Literal["auto", "triton", "numba", "torch"]
 
 
+def c_compiler() -> str:
+    """The one that Triton will use, for a small module that it builds before its first launch."""
+    names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if found := next(filter(None, map(shutil.which, names)), None):
+        return found
+    raise RuntimeError(
+        f"There is no C compiler ({' or '.join(map(repr, names))}), which Triton needs on each GPU node: "
+        'install gcc, load its module or set CC. backend="torch" needs none, and is much slower.'
+    )
+
+
 @cache
-def _installed(package: str) -> bool:
-    return find_spec(package) is not None
-
-
 def resolve(backend: Backend, device: torch.device) -> Backend:
     """The backend that runs on `device`. One that was asked for by name and cannot is an error."""
     if backend == "auto":
         fastest: Backend = "triton" if device.type == "cuda" else "numba" if device.type == "cpu" else "torch"
-        return fastest if _installed(fastest) else "torch"
-    if not _installed(backend):
+        return resolve(fastest, device) if find_spec(fastest) else "torch"
+    if not find_spec(backend):
         raise ImportError(f'backend="{backend}" is not installed: `pip install {backend}`, or use "auto".')
     runs_on = device.type
     if backend == "numba":
@@ -38,6 +47,8 @@ def resolve(backend: Backend, device: torch.device) -> Backend:
             f'backend="{backend}" runs on {runs_on} tensors here, but a parameter is on {device}: use '
             'backend="auto". (With TRITON_INTERPRET=1 the Triton kernels run, slowly, on CPU tensors.)'
         )
+    if (backend, runs_on) == ("triton", "cuda"):
+        c_compiler()
     return backend
 
 

@@ -10,6 +10,7 @@ import numba
 import numpy as np
 import torch
 from numba import types
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, register_jitable
 
 from ..rules import Dialect, elementwise, rounding
@@ -27,10 +28,7 @@ _TYPES: dict[torch.dtype, Any] = {
 # Terms are added in fp32 this many at a time, and those sums in float64.
 SPAN = 4096
 
-# Numba's cache notices edits to this file alone, and to what a cached function closes over.
-_SOURCES = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("[rk]*/*.py")))
-).hexdigest()
+_SOURCES = [*sorted(Path(elementwise.__file__).parent.glob("*.py")), Path(__file__).with_name("table.py")]
 
 
 @intrinsic
@@ -114,11 +112,10 @@ def compile_passes(signature: Signature) -> tuple[Any, Any]:
     )
     x_storage, state_storage = storage(signature.x), storage(signature.state)
     momentum, adaptive = signature.momentum, signature.adaptive
-    sources = _SOURCES
 
     def reduce(
         work: Any, rows: Any, gradients: Any, settings: Any, tracker: Any, partials: Any, chunk: int
-    ) -> Any:
+    ) -> None:
         for program in numba.prange(len(work)):
             tensor = work[program, 0]
             row = rows[tensor * ROW_WIDTH :]
@@ -145,9 +142,8 @@ def compile_passes(signature: Signature) -> tuple[Any, Any]:
             weighed = weigh(norm, inner, squares, stop - start, row[COPIES], settings, row[GROUP])
             for column in range(PARTIAL_WIDTH):
                 partials[program, column] = weighed[column]
-        return sources
 
-    def update(work: Any, rows: Any, gradients: Any, settings: Any, tracker: Any, chunk: int) -> Any:
+    def update(work: Any, rows: Any, gradients: Any, settings: Any, tracker: Any, chunk: int) -> None:
         t = tracker[STEP]
         for program in numba.prange(len(work)):
             tensor = work[program, 0]
@@ -172,8 +168,12 @@ def compile_passes(signature: Signature) -> tuple[Any, Any]:
                     _write(ds, i, results[1])
                 if adaptive:
                     _write(vs, i, results[2])
-        return sources
 
+    # Numba's cache does not notice edits to other files, and processes that compile different variants
+    # under one name at the same time can be left with each other's code. So each variant has its own name.
+    variant = repr((signature, get_host_cpu_features())).encode() + b"".join(map(Path.read_bytes, _SOURCES))
+    for loop in (reduce, update):
+        loop.__qualname__ = f"{loop.__name__}_{hashlib.sha256(variant).hexdigest()[:16]}"
     options = {"parallel": True, "nogil": True, "cache": True, "error_model": "numpy"}
     # Only the sums may be reordered; NaN and infinity keep their meaning.
     return numba.njit(reduce, fastmath={"reassoc"}, **options), numba.njit(update, **options)

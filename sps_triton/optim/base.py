@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from .. import sharding
-from ..backends.choice import Backend, scalar_device
+from ..backends.choice import Backend, resolve, scalar_device
 from ..backends.interface import Shards
 from ..rules import slots
 from ..sharding import Group, Ranks
@@ -71,6 +71,8 @@ class PolyakOptimizer(Optimizer):
         self._start()
         super().__init__(params, defaults)
         options.refuse_adam_lr(self.name, max(float(group["lr"]) for group in self.param_groups))
+        for card in {parameter.device for parameter in self._parameters() if parameter.is_cuda}:
+            resolve(backend, card)  # so that what the backend lacks is named before the first forward
 
     def _start(self) -> None:
         """Make what is neither saved nor copied."""
