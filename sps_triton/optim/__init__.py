@@ -2,6 +2,7 @@
 
 from .access import find_optimizer, set_target, stats
 from .base import PolyakOptimizer
+from .fuval import FUVAL
 from .methods import SPS, SPSIMA, SPSAdam
 
-__all__ = ["SPS", "SPSIMA", "PolyakOptimizer", "SPSAdam", "find_optimizer", "set_target", "stats"]
+__all__ = ["FUVAL", "SPS", "SPSIMA", "PolyakOptimizer", "SPSAdam", "find_optimizer", "set_target", "stats"]

@@ -36,7 +36,7 @@ class PolyakOptimizer(Optimizer):
     """
 
     STATE_KEYS: ClassVar[tuple[str, ...]] = ()
-    OWN_OPTIONS = ("target", "state_dtype", "backend", "process_group")
+    OWN_OPTIONS: ClassVar[tuple[str, ...]] = ("target", "state_dtype", "backend", "process_group")
     # GradScaler then leaves the gradients scaled, and calls `step` even after an overflow.
     _step_supports_amp_scaling = True
 
@@ -241,6 +241,7 @@ class PolyakOptimizer(Optimizer):
         loss_share: float | None = None,
         grad_scale: Scalar = 1.0,
         presumed: Mapping[int, Any] | None = None,
+        rule: Mapping[int, Scalar] | None = None,
     ) -> None:
         """Step `shards` with the window's losses, and start the next window. This is for adapters.
 
@@ -251,6 +252,7 @@ class PolyakOptimizer(Optimizer):
             loss_share: this rank's weight in the global loss, if not an equal share.
             grad_scale: the factor that the gradients carry. NaN skips the step on every rank.
             presumed: shards to check for being replicas, each with its `sharding.mesh_groups`.
+            rule: a subclass's own values for slots of the settings.
         """
         window, groups = self.window, groups or self.param_groups
         from_batches = isinstance(self.target, BatchTarget)
@@ -261,17 +263,22 @@ class PolyakOptimizer(Optimizer):
                 "sps_triton.set_target(opt, teacher.loss(batch))."
             )
         self.stepper.tracker.follow(groups)
-        tensors = shards.x or self._parameters()
-        device = scalar_device(tensors[0].device) if tensors else self.stepper.tracker.buffer.device
+        device = self.scalar_device(shards)
         values: dict[int, Any] = {
             slots.TARGET: 0.0 if from_batches else self.target,
             slots.GRAD_SCALE: grad_scale,
             slots.LOSS_SHARE: 1 / ranks.size if loss_share is None else loss_share,
             slots.OWN_TARGETS: window.has_targets,
+            **(rule or {}),
         }
         settings = self.stepper.settings.write(groups, self.defaults, values, device)
         self.stepper.run(shards, window.losses(device), settings, ranks, presumed)
         window.clear()
+
+    def scalar_device(self, shards: Shards) -> torch.device:
+        """Where the step size of `shards` is computed."""
+        tensors = shards.x or self._parameters()
+        return scalar_device(tensors[0].device) if tensors else self.stepper.tracker.buffer.device
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values. Each group holds the rule's name, the format and the tracker."""

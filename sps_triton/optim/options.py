@@ -3,7 +3,7 @@
 import difflib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, TypedDict, get_args
 
 import torch
@@ -69,6 +69,9 @@ _ALLOWED: dict[str, tuple[Callable[[Any], bool], str]] = {
     "momentum": (_momentum, 'a number in [0, 1) or "average"'),
     "betas": (_betas, 'two numbers in [0, 1), of which the first may be "average"'),
     "eps": (lambda v: _number(v) and v >= torch.finfo(torch.float32).tiny, "a positive number, such as 1e-8"),
+    "num_samples": (lambda v: _number(v) and v > 0 and isinstance(v, Integral), "the data set's size"),
+    "weight_step": (lambda v: _number(v) and v > 0, "a positive number"),
+    "target_step": (lambda v: _number(v) and v > 0, "a positive number"),
     "state_dtype": (
         lambda v: v in (None, torch.bfloat16, torch.float32, torch.float64),
         "torch.bfloat16, torch.float32, torch.float64 or None (float16 cannot hold a second moment)",

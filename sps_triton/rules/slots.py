@@ -11,8 +11,10 @@
     GRAD_SCALE,  # the loss scale that the gradients carry; NaN if the scaler saw an overflow
     LOSS_SHARE,  # the weight of this rank's losses in the global loss
     OWN_TARGETS,  # 1 if each loss of the window came with a target
+    SLACK,  # FUVAL's δ; 0 for the other rules
+    DAMPING,  # its δ/λ
     FIRST_GROUP,
-) = range(10)
+) = range(12)
 
 LR, WEIGHT_DECAY, MOMENTUM, AVERAGING, BETA2, LOG_BETA2, EPS, GROUP_WIDTH = range(8)
 

@@ -4,6 +4,7 @@ from .primitives import Buffer, Value, load, sqrt, store, where
 from .scalars import finite, magnitude, maximum, minimum, ratio
 from .slots import (
     BATCHES,
+    DAMPING,
     INNER,
     LABELLED,
     LOSS_SHARE,
@@ -13,6 +14,7 @@ from .slots import (
     OWN_TARGETS,
     SAFEGUARD,
     SCALED_DECAY,
+    SLACK,
     SQUARES,
     TARGET,
     TARGET_SUM,
@@ -39,8 +41,9 @@ from .slots import (
     SKIP_RUN,  # skipped steps in a row; the update runs when this is 0
     BASE_STEP,  # η / lr
     DECAY_SCALE,
+    TARGET_CHANGE,  # what FUVAL adds to the target of each sample in the batch
     TRACKER_WIDTH,
-) = range(16)
+) = range(17)
 STORED = SKIP_RUN
 
 # The update multiplies in fp32, so a step size past its range counts as not finite.
@@ -111,10 +114,13 @@ def decide(sums: Buffer, settings: Buffer, tracker: Buffer) -> None:
     )
 
     safeguard = load(settings, SAFEGUARD) != 0
-    numerator = where(safeguard, excess, f - target) + inner
-    denominator = where(safeguard, maximum(norm, mean_norm), norm)
+    slack = load(settings, SLACK)
+    damping = load(settings, DAMPING)
+    numerator = where(safeguard, excess, f - target + slack) + inner
+    denominator = where(safeguard, maximum(norm, mean_norm), norm + damping)
     polyak = minimum(ratio(maximum(numerator, 0.0), denominator), load(settings, MAX_STEP))
-    base_step = polyak * t / maximum(t, load(settings, WARMUP_STEPS))
+    ramp = t / maximum(t, load(settings, WARMUP_STEPS))
+    base_step = polyak * ramp
     top_lr = load(settings, TOP_LR)
     step_size = top_lr * base_step
     gradient_scale = sqrt(ratio(mean_norm, load(sums, WEIGHTS)))
@@ -136,4 +142,5 @@ def decide(sums: Buffer, settings: Buffer, tracker: Buffer) -> None:
     store(tracker, SKIPPED, load(tracker, SKIPPED) + where(accepted, 0.0, 1.0))
     store(tracker, SKIP_RUN, where(accepted, 0.0, load(tracker, SKIP_RUN) + 1))
     store(tracker, BASE_STEP, base_step)
+    store(tracker, TARGET_CHANGE, where(accepted, damping * step_size - slack * top_lr * ramp, 0.0))
     store(tracker, DECAY_SCALE, where(load(settings, SCALED_DECAY) != 0, gradient_scale, 1.0))
