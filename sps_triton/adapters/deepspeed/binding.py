@@ -44,8 +44,7 @@ class Watch:
 
     def dropped(self) -> bool:
         """Whether the gradient that was last noted on the parameters is gone."""
-        witness, self._witness = self._witness, None
-        return witness is not None and not self._holds_gradient(witness)
+        return self._witness is not None and not self._holds_gradient(self._witness)
 
 
 class Binding:
@@ -80,7 +79,7 @@ class Binding:
     def backward(self, backward: Callable[[Tensor], Any], loss: Tensor, divisor: int) -> Any:
         """Have the engine backpropagate `loss / divisor`, and add that to the window."""
         window, watch = self.optimizer.window, self._watch
-        if watch.dropped():
+        if window and (watch.dropped() or self.layout.starts_again()):
             window.clear()
         students.give_target(self.optimizer, loss)
         part = loss.to(torch.promote_types(loss.dtype, torch.float32)) / divisor
@@ -98,8 +97,6 @@ class Binding:
 
     def _check_window(self) -> None:
         window, watch = self.optimizer.window, self._watch
-        if watch.dropped():
-            window.clear()
         bypassed, watch.bypassed = watch.bypassed, False
         # A pipeline runs every backward itself, and only one stage sees the loss.
         if not self._pipeline and (bypassed or not window):

@@ -115,6 +115,7 @@ REFUSALS = (
     ),
     Refusal("fp16.fp16_master_weights_and_grads", is_on, _OWN_ADAM, 'use "state_dtype": "bfloat16"'),
     Refusal("compile.deepcompile", is_on, _UNCHECKED, "remove it, and keep engine.compile()"),
+    Refusal("hybrid_engine.enabled", is_on, _UNCHECKED),
     SEQUENCE_PARALLEL,
     Refusal("amp.enabled", is_on, "hides Apex's loss scale", 'use "bf16", "fp16" or "torch_autocast"'),
     Refusal("sparse_gradients", is_on, _UNCHECKED),

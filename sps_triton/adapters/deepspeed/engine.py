@@ -57,7 +57,7 @@ def _configure_basic_optimizer(original: Original, engine: Any, parameters: Any)
 
 def _configure_optimizer(original: Original, engine: Any, client: Any, parameters: Any) -> None:
     def admit(optimizer: Any) -> Any:
-        named = config.rule_named(engine.optimizer_name())
+        named = config.rule_named(getattr(engine._config, "optimizer_name", None))
         if isinstance(optimizer, PolyakOptimizer):
             HOST.require(engine._config, "zero_force_ds_cpu_optimizer")
             engine._config.zero_force_ds_cpu_optimizer = False

@@ -42,6 +42,10 @@ class Layout:
         """Do the rest of the wrapper's `step`."""
         raise NotImplementedError
 
+    def starts_again(self) -> bool:
+        """Whether the next backward will replace a gradient that was reduced and never used."""
+        return False
+
 
 class Plain(Layout):
     """Stage 0 in fp32, which has no wrapper."""
@@ -232,6 +236,7 @@ class Stage1And2(Flat):
         "bit16_groups_flat",
         "real_dp_process_group",
         "averaged_gradients",
+        "all_grad_tensors",
         "cpu_offload",
         "check_grad_overflow",
         "check_overflow",
@@ -247,6 +252,13 @@ class Stage1And2(Flat):
 
     def fragments(self) -> Sequence[Sequence[Tensor]]:
         return self._zero_fragments(self.wrapper.cpu_offload)
+
+    def starts_again(self) -> bool:
+        # A buffer that goes on accumulating is a subclass of list, or is kept in `all_grad_tensors`.
+        return (
+            type(self.wrapper.averaged_gradients.get(0)) is list
+            and self.wrapper.all_grad_tensors.get(0, ()) is None
+        )
 
     def finish(self, step: Callable[[], Any], overflow: bool) -> None:
         wrapper = self.wrapper

@@ -1,8 +1,9 @@
 """One small problem, trained under a real DeepSpeed engine and in one plain process."""
 
 import copy
+import datetime
+import gc
 import logging
-import warnings
 from dataclasses import dataclass, field
 
 import torch
@@ -11,10 +12,12 @@ from torch import nn
 
 import sps_triton
 from sps_triton.adapters.deepspeed.config import optimizer_options
-from tests.launch import on_ranks
 
 ROWS, FEATURES, CLASSES = 24, 7, 5
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+FP32_SUMS = {"data_types": {"grad_accum_dtype": "fp32"}}
+COMPACT = {"state_dtype": "bfloat16"}
+GROWING = {"fp16": {"enabled": True, "initial_scale_power": 8, "loss_scale_window": 2}}
 OFFLOAD = {"offload_optimizer": {"device": "cpu", "pin_memory": False}}
 
 
@@ -52,6 +55,7 @@ class Case:
     precision: str = "fp32"
     accumulation: int = 2
     steps: int = 6
+    autocast: str | None = None
     zero: dict = field(default_factory=dict)
     params: dict = field(default_factory=dict)
     extra: dict = field(default_factory=dict)
@@ -70,6 +74,7 @@ class Case:
                 "optimizer": {"type": self.rule, "params": self.options()},
                 "zero_optimization": zero,
                 **({self.precision: {"enabled": True}} if self.precision in HALF else {}),
+                **({"torch_autocast": {"enabled": True, "dtype": self.autocast}} if self.autocast else {}),
                 **self.extra,
             }
         )
@@ -78,25 +83,43 @@ class Case:
         return getattr(sps_triton, self.rule)(groups, **optimizer_options(self.options()), **options)
 
 
-def start():
-    """Join the other ranks, with what DeepSpeed needs to run every mode on a CPU."""
+# One case for each way in which DeepSpeed keeps gradients.
+WRAPPERS = {
+    "plain": Case(0),
+    "unfused": Case(0, precision="bf16"),
+    "zero1": Case(1),
+    "zero2": Case(2, precision="bf16"),
+    "zero2-fp32-sums": Case(2, precision="bf16", extra=FP32_SUMS),
+    "zero3": Case(3, precision="bf16"),
+    "bf16-optimizer": Case(1, precision="bf16", extra=FP32_SUMS),
+    "zero2-offload": Case(2, zero=OFFLOAD),
+    "zero3-offload": Case(3, zero=OFFLOAD),
+}
+
+
+def import_deepspeed():
+    """With what it needs to run every mode on a CPU."""
     import deepspeed
     from deepspeed.accelerator import get_accelerator
 
-    if not dist.is_initialized():
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a build of two minutes
-        get_accelerator().is_fp16_supported = lambda: True
-        deepspeed.utils.logger.setLevel(logging.ERROR)
-        deepspeed.init_distributed("gloo")
-        # Each of these reports collects garbage, which takes longer than a whole case.
-        import gc
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a build of two minutes
+    get_accelerator().is_fp16_supported = lambda: True
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    return deepspeed
 
-        gc.freeze()
+
+def start():
+    """Join the other ranks."""
+    deepspeed = import_deepspeed()
+    if not dist.is_initialized():
+        deepspeed.init_distributed("gloo", timeout=datetime.timedelta(seconds=300))
+        gc.freeze()  # DeepSpeed collects garbage for each memory report
     return deepspeed
 
 
 def engine_for(case, model=None, groups=two_groups, **arguments):
-    deepspeed = start()
+    import deepspeed
+
     model = network() if model is None else model
     arguments.setdefault("config", case.config())
     if "optimizer" not in arguments or not isinstance(arguments["optimizer"], torch.optim.Optimizer):
@@ -130,6 +153,8 @@ def weights_of(engine):
     weights = {}
     for name, parameter in engine.module.named_parameters():
         # DeepSpeed's own view of the masters takes no account of round_robin_gradients.
+        if not parameter.requires_grad:
+            continue
         whole = parameter.dtype == torch.float32 and not hasattr(parameter, "ds_id")
         value = parameter if whole else masters.get(parameter)
         weights[name] = (safe_get_full_fp32_param(parameter) if value is None else value).detach().clone()
@@ -145,7 +170,7 @@ def run(case):
     return outcome(train(engine_for(case), case))
 
 
-def one_process(case, steps=None, model=None, groups=two_groups, schedule=None, target=None, parts=1):
+def one_process(case, steps=None, model=None, groups=two_groups, schedule=None, target=None, factor=1):
     """The same global batches with no DeepSpeed. In 16 bits, the forward sees rounded master weights."""
     model = network() if model is None else model
     dtype = HALF.get(case.precision, torch.float32)
@@ -153,10 +178,11 @@ def one_process(case, steps=None, model=None, groups=two_groups, schedule=None, 
     optimizer = case.optimizer(groups(model), process_group="local")
     scheduler = schedule and schedule(optimizer)
     for step in range(case.steps) if steps is None else steps:
-        for inputs, labels in micro_batches(step, parts):
-            rounded = {name: parameter.to(dtype) for name, parameter in model.named_parameters()}
-            loss = criterion(torch.func.functional_call(model, rounded, inputs.to(dtype)), labels)
-            optimizer.backward(loss / parts, target and target(inputs) / parts)
+        inputs, labels = batch(step)
+        rounded = {name: parameter.to(dtype) for name, parameter in model.named_parameters()}
+        with torch.autocast("cpu", HALF.get(case.autocast), enabled=bool(case.autocast)):
+            logits = torch.func.functional_call(model, rounded, inputs.to(dtype))
+        optimizer.backward(factor * criterion(logits, labels), target and target(inputs))
         for parameter in model.parameters():
             if parameter.requires_grad and parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)  # as DeepSpeed does for any optimizer
@@ -202,15 +228,3 @@ def error_of(function, *arguments, **keywords):
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     return "no error"
-
-
-def _perform(jobs):
-    start()
-    warnings.filterwarnings("ignore", "Gradient clipping")
-    return {name: function(*arguments) for name, (function, *arguments) in jobs.items()}
-
-
-def launch(jobs, ranks=2, env=None):
-    """Run `{name: (function, *arguments)}` in one launch, and give each name its result from every rank."""
-    results = on_ranks(_perform, ranks, jobs, env=env)
-    return {name: [result[name] for result in results] for name in jobs}
