@@ -4,10 +4,12 @@ import argparse
 import sys
 from collections.abc import Callable, Sequence
 
+from . import check
 from .targets import score_command
 
 # Each adds its parser, and sets `run` to a function of the parsed arguments that returns the exit status.
 COMMANDS: tuple[Callable[["argparse._SubParsersAction[argparse.ArgumentParser]"], None], ...] = (
+    check.add_to,
     score_command.add_to,
 )
 

@@ -1,0 +1,76 @@
+"""Whether the hosts can read a DeepSpeed config, and a Polyak optimizer can run with it."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..adapters.deepspeed.config import check_config, rule_named, setting
+from .finding import NOTE, OK, PROBLEM, Finding
+
+LARGEST = 1 << 20
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(
+                f'"{key}" stands {count} times in one object, which DeepSpeed refuses: keep one.'
+            )
+    return dict(pairs)
+
+
+def _text(path: Path) -> str:
+    with path.open("rb") as file:
+        data = file.read(LARGEST + 1)
+    if len(data) > LARGEST:
+        raise ValueError("it is larger than 1 MiB, so it is no DeepSpeed config.")
+    try:
+        return data.decode("utf-8")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"it is not UTF-8 (at byte {error.start}): save it as UTF-8.") from None
+
+
+def _as_deepspeed_reads(text: str, error: json.JSONDecodeError) -> Any:
+    """Its reader takes comments and a BOM, but also makes some object of nearly any text."""
+    with suppress(ImportError, ValueError):
+        import hjson
+
+        config = hjson.loads(text, object_pairs_hook=_without_repeats)
+        if rule_named(setting(config, "optimizer.type")):
+            return config
+    raise ValueError(f"it is not JSON: {error}.")
+
+
+def _findings(path: Path) -> Iterator[Finding]:
+    text = _text(path)
+    try:
+        config = json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        config = _as_deepspeed_reads(text, error)
+        yield Finding(
+            NOTE, f"deepspeed.initialize reads it, but the Trainer and Accelerate need plain JSON: {error}."
+        )
+    if not isinstance(config, dict):
+        raise ValueError('it must hold one object, such as {"optimizer": {"type": "SPSAdam"}}.')
+    if (rule := check_config(config)) is not None:
+        stage = setting(config, "zero_optimization.stage") or 0
+        yield Finding(OK, f"{rule.__name__} is supported with this config (ZeRO stage {stage}).")
+    else:
+        named = setting(config, "optimizer.type") or "no optimizer"
+        yield Finding(
+            NOTE,
+            f'its modes are supported, but it names {named}: write "optimizer": {{"type": "SPSAdam"}}, '
+            "unless the script or --optimizer supplies a Polyak optimizer.",
+        )
+
+
+def check(path: Path) -> Iterator[Finding]:
+    try:
+        yield from _findings(path)
+    except OSError as error:
+        yield Finding(PROBLEM, f"{error.strerror}.")
+    except (ValueError, TypeError, ImportError) as error:
+        yield from (Finding(PROBLEM, line) for line in str(error).splitlines())
