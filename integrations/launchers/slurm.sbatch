@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+#SBATCH --job-name=sps-triton
+#SBATCH --ntasks-per-node=1
+#SBATCH --signal=B:USR1@600
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# Runs a launcher on each node. Ten minutes before the time limit the script saves, and the job is requeued.
+#
+#   sbatch --nodes 4 --gpus-per-node 8 --cpus-per-task 64 --time 24:00:00 slurm.sbatch torchrun.sh train.py ...
+#
+# The launcher is an argument because Slurm runs a copy of this file, away from its neighbours.
+set -euo pipefail
+
+if [[ -z ${SLURM_JOB_ID:-} || ! -f ${1:-} ]]; then
+    echo "usage: sbatch [options] slurm.sbatch PATH/TO/(torchrun|accelerate|deepspeed).sh SCRIPT [ARGUMENT ...]" >&2
+    exit 2
+fi
+
+# sps_triton/requeue.py has the same three names.
+export SPS_JOB_FOLDER=$PWD/.sps-triton-job-$SLURM_JOB_ID
+time_is_up=$SPS_JOB_FOLDER/time-is-up
+unfinished=$SPS_JOB_FOLDER/unfinished
+
+# Job ids come round again.
+((${SLURM_RESTART_COUNT:-0})) || rm -rf "$SPS_JOB_FOLDER"
+mkdir -p "$SPS_JOB_FOLDER"
+rm -f "$time_is_up" "$unfinished"
+trap 'echo "slurm.sbatch: the time limit is near, so the script is asked to save." >&2; touch "$time_is_up"' USR1
+
+# Some versions of srun do not inherit the job's CPUs for each task.
+srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --kill-on-bad-exit=1 \
+    ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} bash "$@" &
+step=$!
+
+# A trap runs only while the shell waits for a background command, and cuts that wait short.
+while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
+status=0
+wait "$step" || status=$?
+
+if [[ -e $unfinished ]]; then
+    echo "slurm.sbatch: the script has saved, so job $SLURM_JOB_ID is requeued." >&2
+    exec scontrol requeue "$SLURM_JOB_ID"
+fi
+# After a failure the folder stays, so that `scontrol requeue` or a requeue by Slurm itself can resume.
+((status)) || rm -rf "$SPS_JOB_FOLDER"
+exit "$status"
