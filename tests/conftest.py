@@ -1,3 +1,4 @@
+import gc
 import os
 from typing import NamedTuple
 
@@ -47,3 +48,15 @@ def rule(request):
 def _repeatable():
     torch.manual_seed(0)
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def hosts_on_the_cpu(monkeypatch):
+    """For a Trainer or an Accelerator in the tests' own process, whose shared state must not outlive it."""
+    from tests.adapters import hosts
+
+    arguments = hosts.arguments
+    monkeypatch.setattr(hosts, "arguments", lambda *given, **named: arguments(*given, use_cpu=True, **named))
+    yield
+    hosts.reset()
+    gc.unfreeze()

@@ -174,3 +174,15 @@ def with_lora(network):
 
     torch.manual_seed(2)
     return get_peft_model(network, lora_config())
+
+
+def tokenizer(stem="word"):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = ["<pad>", "<end>", *(f"{stem}{i}" for i in range(2, VOCABULARY))]
+    inner = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="<end>"))
+    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=inner, pad_token="<pad>", bos_token="<end>", eos_token="<end>"
+    )

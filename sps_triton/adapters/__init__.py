@@ -10,6 +10,7 @@ import wrapt
 ADAPTERS: dict[str, str] = {
     "deepspeed.runtime.engine": "deepspeed",
     "accelerate.accelerator": "accelerate",
+    "torch.distributed.checkpoint.state_dict": "distributed_checkpoint",
     "torch.distributed.fsdp.fully_sharded_data_parallel": "fsdp1",
     "torch.distributed.fsdp.sharded_grad_scaler": "sharded_scaler",
     "torch.distributed.optim.zero_redundancy_optimizer": "zero_redundancy",

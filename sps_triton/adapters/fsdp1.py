@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import sharding
-from ..optim import clipping
+from ..optim import clipping, find_optimizer
 from .patching import Host
 
 HOST = Host("torch", "2.11 to 2.13")
@@ -18,7 +18,9 @@ HOST = Host("torch", "2.11 to 2.13")
 def install(module: ModuleType) -> None:
     # Should the first patch find no place, the first step's check of replicas stops the run.
     HOST.patch(getattr(module, "FlatParamHandle", module), "init_flat_param_attributes", _declare)
-    HOST.patch(getattr(module, "FullyShardedDataParallel", module), "clip_grad_norm_", _clip_grad_norm)
+    wrapper = getattr(module, "FullyShardedDataParallel", module)
+    HOST.patch(wrapper, "clip_grad_norm_", _clip_grad_norm)
+    HOST.patch(wrapper, "optim_state_dict", _optim_state_dict)
 
 
 def _declare(original: Callable[..., None], handle: Any) -> None:
@@ -41,3 +43,13 @@ def _clip_grad_norm(
     norm = original(model, math.inf, norm_type)
     torch.nn.utils.clip_grads_with_norm_(others, max_norm, norm)
     return norm
+
+
+def _optim_state_dict(original: Callable[..., Any], model: Any, optim: Any, *args: Any, **kwargs: Any) -> Any:
+    """A sharded load fills only the tensors that a new optimizer's dict has, and drops the rest silently."""
+    if (ours := find_optimizer(optim)) is not None:
+        parameters = [parameter for group in ours.param_groups for parameter in group["params"]]
+        ours.state_of(
+            [parameter for parameter in parameters if parameter.requires_grad and parameter.numel()]
+        )
+    return original(model, optim, *args, **kwargs)

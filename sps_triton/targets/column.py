@@ -80,7 +80,10 @@ class Column(LossSource):
             stored = torch.stack(stored, dim=1)  # torch's default collator transposes lists
         if isinstance(stored, Tensor) and stored.dtype in (torch.bfloat16, torch.float16):
             raise ValueError(f"{self!r} was cast to {stored.dtype}, which ruins it: leave it in float32.")
-        rows = torch.as_tensor(stored).to("cpu", torch.float64)
+        try:
+            rows = torch.as_tensor(stored).to("cpu", torch.float64)
+        except (TypeError, ValueError, RuntimeError):
+            rows = torch.empty(0)
         formats = set(rows[:, _FORMAT].tolist()) if rows.ndim == 2 and rows.numel() else {0.0}
         if all(value > FORMAT and value.is_integer() for value in formats):
             raise ValueError(

@@ -19,10 +19,17 @@ def load(name: str, dtype: torch.dtype | None, options: dict[str, Any]) -> Modul
             f"that needs its own code must be loaded by your script, and passed as Teacher(model).\n{error}"
         ) from error
     kind: Any = getattr(transformers, (config.architectures or [""])[0], None)
-    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
+    bare = getattr(kind, "__name__", "").endswith("Model") and "Head" not in kind.__name__
+    if bare or transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         seq2seq = config.is_encoder_decoder
         kind = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
     # A config.json may name an attention kernel on the Hub, which is code too.
     options = {"attn_implementation": None, **options, "trust_remote_code": False, "weights_only": True}
     with torch.random.fork_rng(devices=[]):
-        return kind.from_pretrained(name, dtype=dtype or "auto", **options)
+        model, report = kind.from_pretrained(name, dtype=dtype or "auto", output_loading_info=True, **options)
+    if report["missing_keys"]:
+        raise ValueError(
+            f"The teacher {name!r} has no trained {', '.join(sorted(report['missing_keys'])[:3])}, so its "
+            "loss would be that of random weights: choose a model that was saved with its output layer."
+        )
+    return model

@@ -90,6 +90,9 @@ class Teacher(LossSource):
             teachers = [self]
         else:
             gpus = [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
+            for device in devices or ():
+                if device.type == "cuda" and (device.index or 0) >= len(gpus):
+                    raise ValueError(f"There is no device {device}: this process sees {len(gpus)} GPUs.")
             teachers = []
             for i, device in enumerate((devices or gpus or [torch.device("cpu")])[:most]):
                 if module is None:

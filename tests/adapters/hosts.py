@@ -1,13 +1,17 @@
 """Runs the tiny problem of `tests.language` under the Trainer and under Accelerate, on any ranks."""
 
+import faulthandler
 import gc
 import os
+import re
 import tempfile
 import traceback
 from contextlib import nullcontext
+from functools import cache
 
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
 
 from sps_triton import Column, SPSAdam, Teacher, score, stats
 from sps_triton.optim import find_optimizer
@@ -36,6 +40,7 @@ def reset():
 def pretend_gpus():
     """Accelerate shards only on accelerators, and on CPUs would silently run DDP. Call it in a rank."""
     from accelerate import DistributedType, PartialState
+    from torch.distributed.fsdp import _flat_param, _optim_utils
     from transformers import training_args
 
     if not dist.is_initialized():
@@ -44,6 +49,10 @@ def pretend_gpus():
     PartialState.set_device = lambda state: setattr(state, "device", state.device or torch.device("cpu"))
     PartialState.wait_for_everyone = lambda _: dist.barrier()
     training_args.is_torch_bf16_gpu_available = lambda: True
+    # To save, FSDP1 counts on a move to the CPU making a copy. Here it would free or reuse what it saves.
+    _flat_param.FlatParamHandle.to_cpu = lambda _: nullcontext()
+    unflatten = _optim_utils._unflatten_orig_param_states
+    _optim_utils._unflatten_orig_param_states = lambda *given: unflatten(*given[:5], cpu_offload=False)
     ddp = torch.nn.parallel.DistributedDataParallel.__init__
     torch.nn.parallel.DistributedDataParallel.__init__ = (
         lambda self, module, device_ids=None, output_device=None, **options: ddp(self, module, **options)
@@ -51,13 +60,14 @@ def pretend_gpus():
 
 
 def each(cases):
-    """The result of each named function, or its traceback."""
+    """The result of each named function, or its traceback. ONLY_CASES picks some, by a regular expression."""
+    faulthandler.enable()
     results = {}
     only = os.environ.get("ONLY_CASES", "")
     for name, case in cases.items():
         try:
-            results[name] = case() if only in str(name) else "left out by ONLY_CASES"
-        except Exception:
+            results[name] = case() if re.search(only, str(name)) else "left out by ONLY_CASES"
+        except (Exception, CheckpointException):
             results[name] = traceback.format_exc()
     return results
 
@@ -191,19 +201,27 @@ def expected_of_accelerate(target):
     return expected(target, loss=loss, schedule=lambda _: 1.0)
 
 
-def held(network):
-    """The share of a model's elements that is on this rank."""
-    local = [getattr(p, "ds_tensor", getattr(p, "_local_tensor", p)) for p in network.parameters()]
-    return sum(p.numel() for p in local) / language.model().num_parameters()
+def elements(parameters):
+    """How many of them are on this rank."""
+    return sum(getattr(p, "ds_tensor", getattr(p, "_local_tensor", p)).numel() for p in parameters)
 
 
-def outcome(network, optimizer, history):
+@cache
+def _size():
+    return language.model().num_parameters()
+
+
+def outcome(network, optimizer, history, unsharded=None):
+    """The whole weights, and the shares of the model, the optimizer and the teacher on this rank."""
     from torch.distributed.fsdp import FullyShardedDataParallel
 
-    target = optimizer.target
-    shares = {
-        "held": held(network),
-        "teacher_held": held(target.model) if isinstance(target, Teacher) else None,
+    size, target = _size() if unsharded is None else elements(unsharded.parameters()), optimizer.target
+    run = {
+        "history": history,
+        "wrapper": type(network).__name__,
+        "held": elements(network.parameters()) / size,
+        "stepped": elements(p for group in optimizer.param_groups for p in group["params"]) / size,
+        "teacher_held": elements(target.model.parameters()) / size if isinstance(target, Teacher) else None,
     }
     gathered = nullcontext()
     if isinstance(network, FullyShardedDataParallel):
@@ -212,12 +230,5 @@ def outcome(network, optimizer, history):
         import deepspeed
 
         gathered = deepspeed.zero.GatheredParameters(list(network.parameters()))
-    stepped = sum(getattr(p, "_local_tensor", p).numel() for g in optimizer.param_groups for p in g["params"])
     with gathered:
-        return {
-            "weights": language.weights(network),
-            "history": history,
-            "wrapper": type(network).__name__,
-            "stepped": stepped / language.model().num_parameters(),
-            **shares,
-        }
+        return {**run, "weights": language.weights(network)}

@@ -52,7 +52,9 @@ def _prepare(original: Callable[..., Any], accelerator: Any, *args: Any, **kwarg
     result = original(accelerator, *args, **kwargs)
     modules = _modules.setdefault(accelerator, weakref.WeakSet())
     modules.update(
-        item for item in (result if isinstance(result, tuple) else [result]) if isinstance(item, Module)
+        item
+        for item in (result if isinstance(result, tuple | list) else [result])
+        if isinstance(item, Module)
     )
     for optimizer in _optimizers(accelerator):
         for module in modules:

@@ -1,7 +1,6 @@
 """The stock Trainer in one process, against the plain loop."""
 
 import copy
-import gc
 
 import pytest
 import torch
@@ -15,19 +14,7 @@ from tests import language
 from tests.adapters import hosts
 from tests.language import OPTIONS, assert_identical, assert_same_run
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:Gradient clipping is not applied"),
-    pytest.mark.usefixtures("_on_the_cpu"),
-]
-
-
-@pytest.fixture
-def _on_the_cpu(monkeypatch):
-    arguments = hosts.arguments
-    monkeypatch.setattr(hosts, "arguments", lambda *a, **k: arguments(*a, use_cpu=True, **k))
-    yield
-    hosts.reset()
-    gc.unfreeze()
+pytestmark = pytest.mark.usefixtures("hosts_on_the_cpu")
 
 
 @pytest.mark.parametrize("target", hosts.TARGETS)

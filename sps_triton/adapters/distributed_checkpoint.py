@@ -1,0 +1,26 @@
+"""torch.distributed.checkpoint, which cannot load a full state dict into an optimizer that has no tensors."""
+
+import dataclasses
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch.distributed as dist
+
+from ..optim import find_optimizer
+from .fsdp1 import HOST
+
+
+def install(module: ModuleType) -> None:
+    # Without the patch, torch itself stops such a load.
+    HOST.patch(module, "_load_optim_state_dict", _load, needed=False)
+
+
+def _load(original: Callable[..., None], model: Any, optimizers: Any, saved: Any, info: Any) -> None:
+    ours = find_optimizer(optimizers[0]) if len(optimizers) == 1 else None
+    if ours is not None and not ours.STATE_KEYS and info.full_state_dict and not info.fsdp_modules:
+        if info.broadcast_from_rank0:
+            dist.broadcast_object_list(box := [saved], src=0)
+            saved = box[0]
+        info = dataclasses.replace(info, full_state_dict=False)
+    original(model, optimizers, saved, info)

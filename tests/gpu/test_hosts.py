@@ -1,0 +1,89 @@
+"""The Trainer and Accelerate on one GPU, against the plain loop on the CPU."""
+
+import gc
+
+import pytest
+import torch
+
+from sps_triton import Column, SPSAdam, Teacher, stats
+from sps_triton.targets import examples
+from sps_triton.targets.column import records
+from tests import language
+from tests.adapters import hosts
+from tests.language import assert_same_run
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytest.importorskip("transformers")
+
+
+@pytest.fixture(autouse=True)
+def _one_gpu_with_its_kernels(monkeypatch):
+    from transformers import TrainingArguments
+
+    monkeypatch.setitem(language.OPTIONS, "backend", "auto")
+    monkeypatch.setattr(TrainingArguments, "n_gpu", 1)
+    yield
+    hosts.reset()
+    gc.unfreeze()
+
+
+def test_a_teacher_on_the_cpu_follows_the_student():
+    teacher = Teacher(language.teacher())
+    run = hosts.train(hosts.trainer(teacher))
+    assert teacher.model.device.type == "cuda"
+    assert_same_run(run, hosts.expected("teacher"), tolerance=1e-3)
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_mixed_precision_loads_the_teacher_in_that_type(precision, dtype, tmp_path):
+    language.teacher().save_pretrained(tmp_path)
+    teacher = Teacher(tmp_path)
+    made = hosts.trainer(teacher, args={precision: True})
+    if precision == "fp16":
+        made.accelerator.scaler = torch.amp.GradScaler(init_scale=256.0, growth_interval=2)
+    run = hosts.train(made)
+    assert (teacher.model.device.type, teacher.model.dtype) == ("cuda", dtype)
+    assert_same_run(run, hosts.expected("teacher"), tolerance=0.05)
+
+
+def test_fp16_overflows_are_skipped_and_their_losses_dropped():
+    from accelerate import Accelerator
+
+    hosts.reset()
+    host, network = Accelerator(mixed_precision="fp16"), language.model()
+    host.scaler = torch.amp.GradScaler(init_scale=2.0**30, backoff_factor=2.0**-10)
+    network, optimizer = host.prepare(
+        network, SPSAdam(network.parameters(), target=Teacher(language.teacher()))
+    )
+    batch = language.collate(language.rows(4))
+    while not stats(optimizer)["step"] and stats(optimizer)["skipped"] < 4:
+        loss = network(**{name: value.cuda() for name, value in batch.items()}).loss
+        host.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+    figures = stats(optimizer)
+    assert figures["step"] == 1 <= figures["skipped"]
+    assert figures["loss"] == pytest.approx(loss.item())
+    assert figures["target"] == pytest.approx(language.teacher()(**batch).loss.item(), 5e-3)
+
+
+def test_a_column_that_was_scored_on_the_gpu_and_a_resumed_run(tmp_path):
+    language.teacher().save_pretrained(tmp_path / "teacher")
+    (teacher,), rows = Teacher(tmp_path / "teacher").copies(None, 1), language.rows()
+    assert teacher.model.device.type == "cuda"
+    for places, batch in examples.batches(rows, 64, causal=True):
+        scored = records(teacher.example_losses(batch).cpu(), batch, teacher.vocabulary)
+        for place, record in zip(places, scored.tolist(), strict=True):
+            rows[place]["teacher_loss"] = record
+    args = {"output_dir": tmp_path, "save_strategy": "steps", "save_steps": 4}
+    unbroken = hosts.train(hosts.trainer(Column(), train_dataset=rows, args=args))
+    assert_same_run(unbroken, hosts.expected("column"), tolerance=1e-3)
+    resumed = hosts.train(hosts.trainer(Column(), train_dataset=rows, args=args), tmp_path / "checkpoint-4")
+    assert_same_run(resumed, {**unbroken, "start": language.weights(language.model())}, tolerance=1e-5)
+
+
+def test_a_plain_loops_teacher_goes_to_its_batch():
+    batch = language.collate(language.rows(4))
+    loss = Teacher(language.teacher()).loss({name: value.cuda() for name, value in batch.items()})
+    assert loss.is_cuda
+    assert loss.item() == pytest.approx(language.teacher()(**batch).loss.item(), 1e-4)

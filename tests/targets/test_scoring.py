@@ -1,0 +1,173 @@
+"""`score` and its command."""
+
+import pytest
+import torch
+from datasets import Dataset, DatasetDict, load_from_disk
+
+from sps_triton import Teacher, score
+from sps_triton.cli import main
+from sps_triton.targets import scoring
+from tests import language
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    """A teacher and a data set on disk, under names that a shell would trip over, in blocks of four."""
+    monkeypatch.setattr(scoring, "_SMALLEST_BLOCK", 4)
+    teacher, data = tmp_path / "lé teacher", tmp_path / "the $data"
+    language.teacher().save_pretrained(teacher)
+    language.tokenizer().save_pretrained(teacher)
+    Dataset.from_list(language.rows()).save_to_disk(data)
+    return [str(teacher), str(data), str(tmp_path / "out put")]
+
+
+def assert_scored(dataset, network=None, column="teacher_loss"):
+    network = (network or language.teacher()).cpu()
+    assert len(dataset)
+    for row in dataset:
+        example = {"input_ids": row["input_ids"], "labels": row.get("labels", row["input_ids"])}
+        total, count = language.summed_loss(network, language.collate([example]))
+        assert row[column][:3] == pytest.approx([1, total.item(), count.item()], 1e-5)
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "t5"])
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_each_example_gets_its_own_sum_whatever_the_batches(kind, tokens):
+    network = language.model(kind)
+    assert_scored(score(Dataset.from_list(language.rows(7)), network, batch_tokens=tokens), network)
+
+
+def test_labels_default_to_the_unmasked_tokens():
+    rows = [{"input_ids": row["input_ids"]} for row in language.rows(5)]
+    plain = score(Dataset.from_list(rows), language.teacher())
+    assert_scored(plain)
+    padded = [
+        {"input_ids": [*r["input_ids"], 0, 0], "attention_mask": [1] * len(r["input_ids"]) + [0, 0]}
+        for r in rows
+    ]
+    found = score(Dataset.from_list(padded), language.teacher())
+    torch.testing.assert_close(list(found["teacher_loss"]), list(plain["teacher_loss"]), rtol=1e-5, atol=0)
+
+
+def test_packed_sequences_do_not_see_each_other():
+    first, second = (row["input_ids"] for row in language.rows(2))
+    apart = score(Dataset.from_dict({"input_ids": [first, second]}), language.teacher())
+    packed = Dataset.from_dict(
+        {"input_ids": [first + second, first], "seq_lengths": [[len(first), len(second)], [len(first)]]}
+    )
+    total = score(packed, language.teacher())[0]["teacher_loss"][1]
+    assert total == pytest.approx(sum(row[1] for row in apart["teacher_loss"]), 1e-5)
+
+
+def test_a_classifiers_label():
+    network, ids = language.model("classifier"), language.rows(3)
+    data = Dataset.from_list([{"input_ids": row["input_ids"], "label": i} for i, row in enumerate(ids)])
+    for row in score(data, network):
+        loss = network(torch.tensor([row["input_ids"]]), labels=torch.tensor([row["label"]])).loss
+        assert row["teacher_loss"][1:3] == pytest.approx([loss.item(), 1], 1e-5)
+
+
+def test_splits_order_format_and_other_columns_are_kept():
+    data = Dataset.from_list([{**row, "text": "é"} for row in language.rows()])
+    splits = DatasetDict(
+        train=data.shuffle(seed=0).with_format("torch"), test=data.select([3]), none=data.select([])
+    )
+    scored = score(splits, language.teacher(), column="größe")
+    assert scored["train"].format["type"] == "torch"
+    assert len(scored["none"]) == 0
+    for name in ("train", "test"):
+        assert scored[name].remove_columns("größe").to_list() == splits[name].to_list()
+        assert_scored(scored[name].with_format(None), column="größe")
+
+
+def test_the_command_writes_a_new_folder_and_leaves_its_input(job, tmp_path, capsys):
+    before = files(tmp_path)
+    assert main(["score", *job, "--tokenizer", job[0]]) == 0
+    assert "20/20" in capsys.readouterr().err
+    assert_scored(load_from_disk(job[2]))
+    assert {path: data for path, data in files(tmp_path).items() if "out put" not in path.parts} == before
+    assert len(list(tmp_path.iterdir())) == 3
+    written = files(tmp_path)
+    assert main(["score", *job]) == 0
+    assert files(tmp_path) == written
+
+
+def test_the_last_shard_to_finish_writes_the_output(job, tmp_path):
+    for shard in ("2/3", "0/3", "1/3"):
+        assert not (tmp_path / "out put").exists()
+        assert main(["score", *job, "--shard", shard]) == 0
+    assert_scored(load_from_disk(job[2]))
+
+
+def test_an_interrupted_job_resumes_with_what_it_had(job, monkeypatch):
+    original, calls = scoring._score_rows, []
+
+    def counted(*given):
+        calls.append(None)
+        if limit is not None and len(calls) > limit:
+            raise KeyboardInterrupt
+        return original(*given)
+
+    monkeypatch.setattr(scoring, "_score_rows", counted)
+    limit = 3
+    with pytest.raises(KeyboardInterrupt):
+        main(["score", *job, "--devices", "cpu"])
+    calls, limit = [], None
+    assert main(["score", *job]) == 0
+    assert len(calls) == 2
+    assert_scored(load_from_disk(job[2]))
+
+
+def test_blocks_of_another_teacher_are_never_used(job):
+    main(["score", *job, "--shard", "0/2"])
+    language.model().save_pretrained(job[0])
+    main(["score", *job])
+    assert_scored(load_from_disk(job[2]), language.model())
+
+
+def test_several_devices_share_the_work(job):
+    assert main(["score", *job, "--devices", "cpu,cpu"]) == 0
+    assert_scored(load_from_disk(job[2]))
+    assert_scored(score(load_from_disk(job[1]), language.teacher(), devices=["cpu"] * 3))
+
+
+def test_one_teacher_spread_over_devices(job, tmp_path):
+    assert main(["score", *job, "--split-model"]) == 0
+    assert_scored(load_from_disk(job[2]))
+    spread = {
+        "model.embed_tokens": "disk",
+        "model.layers.0": "cpu",
+        "model.layers.1": "disk",
+        "lm_head": "disk",
+    }
+    spread.update({"model.norm": "cpu", "model.rotary_emb": "cpu"})
+    teacher = Teacher(job[0], device_map=spread, offload_folder=tmp_path / "offload")
+    assert_scored(score(load_from_disk(job[1]), teacher))
+    assert teacher.model.lm_head.weight.is_meta
+
+
+def test_what_cannot_work_is_named_and_nothing_is_lost(job, tmp_path, capsys):
+    teacher, data, output = job
+    Dataset.from_dict({"text": ["a"]}).save_to_disk(tmp_path / "text")
+    language.tokenizer("other").save_pretrained(tmp_path / "other")
+    before = files(tmp_path)
+    for arguments, message in [
+        ([teacher, data, data], "overlaps the input"),
+        ([teacher, data, f"{data}/inside"], "overlaps the input"),
+        ([teacher, data, teacher], "never overwritten"),
+        ([teacher, teacher, output], "save_to_disk"),
+        ([teacher, str(tmp_path / "text"), output], "tokenise it first"),
+        ([data, data, output], "cannot be loaded"),
+        ([*job, "--column", "labels"], "already has a column"),
+        ([*job, "--shard", "3/3"], "from 0 to n - 1"),
+        ([*job, "--batch-tokens", "0"], "at least 1"),
+        ([*job, "--devices", "cuda:99"], "no device cuda:99"),
+        ([*job, "--tokenizer", str(tmp_path / "other")], "another tokenizer"),
+    ]:
+        assert main(["score", *arguments]) == 1
+        assert message in capsys.readouterr().err
+    assert files(tmp_path) == before
