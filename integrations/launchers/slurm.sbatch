@@ -17,13 +17,15 @@ if [[ -z ${SLURM_JOB_ID:-} || ! -f ${1:-} ]]; then
     exit 2
 fi
 
-# sps_triton/requeue.py has the same three names.
+# sps_triton.requeue has the same names.
 export SPS_JOB_FOLDER=$PWD/.sps-triton-job-$SLURM_JOB_ID
 time_is_up=$SPS_JOB_FOLDER/time-is-up
 unfinished=$SPS_JOB_FOLDER/unfinished
 
-# Job ids come round again.
-((${SLURM_RESTART_COUNT:-0})) || rm -rf "$SPS_JOB_FOLDER"
+# Job ids come round again, and a script may have kept its checkpoints in the older job's folder.
+if [[ ${SLURM_RESTART_COUNT:-0} == 0 && -e $SPS_JOB_FOLDER ]]; then
+    mv "$SPS_JOB_FOLDER" "$SPS_JOB_FOLDER.before-$(date +%s)"
+fi
 mkdir -p "$SPS_JOB_FOLDER"
 rm -f "$time_is_up" "$unfinished"
 trap 'echo "slurm.sbatch: the time limit is near, so the script is asked to save." >&2; touch "$time_is_up"' USR1
@@ -43,5 +45,8 @@ if [[ -e $unfinished ]]; then
     exec scontrol requeue "$SLURM_JOB_ID"
 fi
 # After a failure the folder stays, so that `scontrol requeue` or a requeue by Slurm itself can resume.
-((status)) || rm -rf "$SPS_JOB_FOLDER"
+if ((status == 0)); then
+    rm -f "$time_is_up" "$SPS_JOB_FOLDER"/checkpoint-of-train-*
+    rmdir "$SPS_JOB_FOLDER" 2>/dev/null || echo "slurm.sbatch: the script left files in $SPS_JOB_FOLDER." >&2
+fi
 exit "$status"

@@ -64,6 +64,16 @@ def test_shellcheck_passes():
     assert done.returncode == 0, done.stdout.decode()
 
 
+def test_the_manuals_commands_start(node):
+    (node.folder / "integrations").symlink_to(ROOT / "integrations")
+    (node.folder / "hosts").write_text(HOSTS)
+    page = (ROOT / "docs" / "launchers.md").read_text().splitlines()
+    commands = [line.split() for line in page if line.startswith("integrations/launchers/")]
+    assert len(commands) == 3
+    for command in commands:
+        jobs.succeed([command], node.folder, node.env)
+
+
 @pytest.mark.parametrize(
     ("launcher", "expected"),
     [

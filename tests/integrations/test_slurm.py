@@ -133,3 +133,16 @@ def test_a_node_that_fails_ends_the_job_and_it_is_not_requeued(slurm, tmp_path):
     job = slurm.submit(tmp_path, "launcher")
     jobs.eventually(lambda: slurm.has_ended(job), (tmp_path / "log").read_text)
     assert (slurm.field(job, "State"), slurm.field(job, "RestartCnt")) == ("FAILED", "0")
+
+
+def test_what_scripts_save_in_a_jobs_folder_is_never_deleted(slurm, tmp_path):
+    (tmp_path / "launcher").write_text('echo "$1" > "$SPS_JOB_FOLDER/weights"')
+    first = slurm.submit(tmp_path, "launcher", "first")
+    jobs.eventually(lambda: slurm.has_ended(first), (tmp_path / "log").read_text)
+    # As if an older job had had the next one's id.
+    (tmp_path / f".sps-triton-job-{first}").rename(tmp_path / f".sps-triton-job-{int(first) + 1}")
+    second = slurm.submit(tmp_path, "launcher", "second")
+    jobs.eventually(lambda: slurm.has_ended(second), (tmp_path / "log").read_text)
+    assert slurm.field(second, "State") == "COMPLETED"
+    saved = sorted(tmp_path.glob(f".sps-triton-job-{second}*/weights"))
+    assert [path.read_text() for path in saved] == ["second\n", "first\n"]
