@@ -8,23 +8,36 @@ import torch
 
 @dataclass
 class Tracked:
-    """The default rule's stand-in for the gap."""
+    """The default rule's step size."""
 
     now: float = 0.0
     old: float = 0.0
-    level: float = 0.0
+    fall: float = 0.0
+    rise: float = 0.0
+    depth: float = 0.0
+    peak: float = 0.0
 
-    def excess(self, f, gap, t):
-        scale = max(abs(self.level), self.now)
-        if scale > 0:
-            gap = min(max(gap, self.now - 10 * scale), self.now + 10 * scale)
-            f = min(max(f, self.level - 10 * scale), self.level + 10 * scale)
+    def observe(self, gap, t):
+        if t == 1:
+            self.now = self.old = gap
+        if limit := max(20 * self.fall, 20 * self.rise, abs(self.now) / t):
+            gap = sorted([self.now - limit, gap, self.now + limit])[1]
+        self.depth = max(self.depth, -gap)
+        self.fall += 4 / (t + 3) * (max(self.old - gap, self.now - gap, 0) - self.fall)
+        self.rise += 4 / (t + 3) * (max(gap - self.now, 0) - self.rise)
         self.now += 16 / (t + 15) * (gap - self.now)
         self.old += 2 / (t + 1) * (gap - self.old)
-        self.level += 16 / (t + 15) * (f - self.level)
-        scale = max(abs(self.level), self.now)
-        reach = min(0.4 * scale, max(6 * (self.old - self.now), 0.4 * math.sqrt(16 / t) * scale))
-        return reach + divide(reach, max(self.now, reach)) * (gap - self.now)
+
+    def step_size(self, f, gap, t, norm, mean_norm, momentum, unit):
+        self.observe(gap, t)
+        gain = 1 / (1 - min(momentum, 0.9))
+        reach = 4 * gain**0.5 * min(self.fall, 2 * self.rise + t / 100 * self.fall)
+        limit = gain * max(
+            gap + sorted([0, 4 * (self.old - 2 * self.now - self.rise), 20 * self.depth])[1], 0
+        )
+        self.peak = max(self.peak, abs(f))
+        start = min(divide(0.01 * self.peak, norm), divide(1e-4, unit)) / t
+        return max(start, min(divide(reach, max(norm, mean_norm)), divide(limit, norm)))
 
 
 def divide(a, b):
@@ -50,7 +63,7 @@ class Reference:
         for group in groups:
             self.add_group(group)
         if self.warmup_steps is None:
-            self.warmup_steps = 100 if self.safeguard else 0
+            self.warmup_steps = 5 if self.safeguard else 0
 
     def add_group(self, group):
         first = len(self.x)
@@ -82,18 +95,33 @@ class Reference:
             inner += float((g[i] * self.d[i]).sum())
             weights += g[i].numel() * (group["lr"] > 0)
 
-        self.mean_norm += max(0.05, 1 / t) * (norm - self.mean_norm)
-        gap = f - target
         if self.safeguard:
-            gap, norm = self.tracked.excess(f, gap, t), max(norm, self.mean_norm)
-        ramp = min(1, t / self.warmup_steps) if self.warmup_steps else 1
-        polyak = ramp * min(self.max_step, divide(max(gap + inner, 0), norm))
+            self.mean_norm += 4 / (t + 3) * (min(norm, 100 * self.mean_norm or norm) - self.mean_norm)
+        else:
+            self.mean_norm += max(0.05, 1 / t) * (norm - self.mean_norm)
+        unit = 1 if adam else math.sqrt(divide(self.mean_norm, weights))
+        if self.safeguard:
+            momentum = self.momentum(self.groups[0])
+            momentum = 0 if momentum == "average" else momentum
+            polyak = self.tracked.step_size(f, f - target, t, norm, self.mean_norm, momentum, unit)
+        else:
+            polyak = divide(max(f - target + inner, 0), norm)
+        polyak = min(self.max_step, polyak) * (min(1, t / self.warmup_steps) if self.warmup_steps else 1)
         self.step_size = top * polyak
 
         for group, i in live:
-            decay = group["weight_decay"] * (1 if adam else math.sqrt(divide(self.mean_norm, weights)))
-            momentum = {"SPS": 0.0, "SPSIMA": group["momentum"], "SPSAdam": group["betas"][0]}[self.rule]
-            alpha = 1 / (1 + t) if momentum == "average" else 1 - momentum
-            self.d[i] = self.d[i] - group["lr"] * polyak * (direction[i] + decay * self.x[i])
-            self.x[i] = self.x[i] + alpha * self.d[i]
-            self.d[i] = (1 - alpha) * self.d[i]
+            momentum = self.momentum(group)
+            if momentum == "average":
+                alpha, beta = 1 / (1 + t), 1
+            else:
+                alpha, beta = (max(8 / (t + 40), 2**-9), momentum) if self.safeguard else (1 - momentum, 1)
+            # The weights are β·average + (1 − β)·z, and the average moves α of the way to z.
+            z = self.x[i] + self.d[i]
+            average = z - self.d[i] / beta if beta else z
+            z = z - group["lr"] * polyak * (direction[i] + group["weight_decay"] * unit * self.x[i])
+            average = (1 - alpha) * average + alpha * z
+            self.x[i] = beta * average + (1 - beta) * z
+            self.d[i] = z - self.x[i]
+
+    def momentum(self, group):
+        return {"SPS": 0.0, "SPSIMA": group["momentum"], "SPSAdam": group["betas"][0]}[self.rule]

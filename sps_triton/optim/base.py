@@ -27,7 +27,7 @@ class PolyakOptimizer(Optimizer):
         lr: multiplies the step, for each group, so that a scheduler gives it a shape. Leave it at 1.
         target: the loss within reach on a batch: a number, a `Teacher` or a `Column`.
         safeguard: track how much of the gap to the target is within reach. False is the published rule.
-        warmup_steps: the length of a linear ramp on the step: by default 100 with the safeguard, else 0.
+        warmup_steps: the length of a linear ramp on the step: by default 5 with the safeguard, else 0.
         max_step: a cap on the step size before `lr`.
         weight_decay: decoupled, for each group, on AdamW's scale.
         state_dtype: by default bfloat16 for bfloat16 weights, and otherwise at least float32.
@@ -59,7 +59,7 @@ class PolyakOptimizer(Optimizer):
     ) -> None:
         options.refuse_unknown(self.name, unknown, ["lr", *rule_options, *Options.__annotations__])
         if warmup_steps is None:
-            warmup_steps = 100 if safeguard else 0
+            warmup_steps = 5 if safeguard else 0
         defaults = {"lr": lr, "weight_decay": weight_decay, **rule_options}
         defaults.update(safeguard=safeguard, warmup_steps=warmup_steps, max_step=max_step)
         self.target = target

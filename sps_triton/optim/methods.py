@@ -1,7 +1,7 @@
 """SPS, SPS-IMA and SPS-Adam (Gower et al., arXiv 2504.01898).
 
 f is the loss, ℓ its target and g the gradient. The formulas here are the published ones, which
-`safeguard=False` runs; by default a tracked estimate stands in for f − ℓ.
+`safeguard=False` runs; the default is in `rules.tracked`.
 """
 
 from __future__ import annotations

@@ -19,10 +19,12 @@ from .slots import (
     LOG_BETA2,
     LR,
     MOMENTUM,
+    SAFEGUARD,
     TOP_LR,
     WEIGHT_DECAY,
 )
 from .step_size import BASE_STEP, DECAY_SCALE
+from .tracked import averaging_weight
 
 
 def group_setting(settings: Buffer, group: Value, column: Value) -> Value:
@@ -42,14 +44,18 @@ def gradient_coefficients(settings: Buffer, group: Value, t: Value, real: Any) -
 
 
 def update_coefficients(settings: Buffer, tracker: Buffer, group: Value, t: Value, real: Any) -> Value:
-    """η, the decay, α and 1 − α at step `t`."""
+    """η, the decay, α, 1 − α and the share of a step that goes through d, at step `t`."""
     averaging = group_setting(settings, group, AVERAGING) != 0
-    alpha = where(averaging, 1 / (1 + t), 1 - group_setting(settings, group, MOMENTUM))
+    safeguard = load(settings, SAFEGUARD) != 0
+    momentum = group_setting(settings, group, MOMENTUM)
+    alpha = where(averaging, 1 / (1 + t), where(safeguard, averaging_weight(t), 1 - momentum))
+    share = where(averaging, 1.0, where(safeguard, momentum, 1.0))
     return (
         cast(group_setting(settings, group, LR) * load(tracker, BASE_STEP), real),
         cast(group_setting(settings, group, WEIGHT_DECAY) * load(tracker, DECAY_SCALE), real),
         cast(alpha, real),
         cast(1 - alpha, real),
+        cast(share, real),
     )
 
 
@@ -80,11 +86,11 @@ def weigh(
 
 def advance(x: Value, d: Value, direction: Value, coefficients: Value, momentum: Value) -> Value:
     """The new x and d."""
-    eta, decay, alpha, rest = coefficients
+    eta, decay, alpha, rest, share = coefficients
     step = eta * (direction + decay * x)
     if momentum:
-        d = d - step
-        x = x + alpha * d
+        d = d - share * step
+        x = x + (alpha * d - (1 - share) * step)
         d = rest * d
     else:
         x = x - step

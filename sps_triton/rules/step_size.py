@@ -5,11 +5,13 @@ from .scalars import finite, magnitude, maximum, minimum, ratio
 from .slots import (
     BATCHES,
     DAMPING,
+    FIRST_GROUP,
     INNER,
     LABELLED,
     LOSS_SHARE,
     LOSS_SUM,
     MAX_STEP,
+    MOMENTUM,
     NORM,
     OWN_TARGETS,
     SAFEGUARD,
@@ -23,6 +25,7 @@ from .slots import (
     WARMUP_STEPS,
     WEIGHTS,
 )
+from .tracked import least_step, track_gap, track_norm, tracked_step
 
 # The tracker: the scalars that outlive a step. Checkpoints hold those before STORED, in this order.
 (
@@ -37,13 +40,16 @@ from .slots import (
     MEAN_NORM,  # N̄
     NOW,  # a recent mean of the gap
     OLD,  # a longer one
-    LEVEL,  # a recent mean of the loss
+    FALL,  # how far batches have been below those means
+    RISE,  # and above
+    LOWEST,  # the lowest gap so far, or 0 if none was negative
+    PEAK_LOSS,  # the largest size of any loss so far
     SKIP_RUN,  # skipped steps in a row; the update runs when this is 0
     BASE_STEP,  # η / lr
     DECAY_SCALE,
     TARGET_CHANGE,  # what FUVAL adds to the target of each sample in the batch
     TRACKER_WIDTH,
-) = range(17)
+) = range(20)
 STORED = SKIP_RUN
 
 # The update multiplies in fp32, so a step size past its range counts as not finite.
@@ -72,25 +78,9 @@ def add_losses(sums: Buffer, losses: Buffer, targets: Buffer, count: Value, sett
     store(sums, UNTARGETED, where(own, 0.0, labelled))
 
 
-def clamp_outlier(value: Value, centre: Value, scale: Value) -> Value:
-    clamped = minimum(maximum(value, centre - 10 * scale), centre + 10 * scale)
-    return where(scale > 0, clamped, value)
-
-
-def track(f: Value, gap: Value, t: Value, now: Value, old: Value, level: Value) -> Value:
-    """Estimate how much of the gap is within reach, from how fast it has been falling."""
-    scale = maximum(magnitude(level), now)
-    gap = clamp_outlier(gap, now, scale)
-    f = clamp_outlier(f, level, scale)
-
-    now = now + 16 / (t + 15) * (gap - now)
-    old = old + 2 / (t + 1) * (gap - old)
-    level = level + 16 / (t + 15) * (f - level)
-
-    scale = maximum(magnitude(level), now)
-    reach = minimum(0.4 * scale, maximum(6 * (old - now), 0.4 * sqrt(16 / t) * scale))
-    excess = reach + ratio(reach, maximum(now, reach)) * (gap - now)
-    return excess, now, old, level
+def gap_history(tracker: Buffer) -> Value:
+    now, old = load(tracker, NOW), load(tracker, OLD)
+    return now, old, load(tracker, FALL), load(tracker, RISE), load(tracker, LOWEST)
 
 
 def keep(tracker: Buffer, slot: Value, accepted: Value, value: Value) -> None:
@@ -106,26 +96,31 @@ def decide(sums: Buffer, settings: Buffer, tracker: Buffer) -> None:
     norm = load(sums, NORM)
     inner = load(sums, INNER)
     squares = load(sums, SQUARES)
+    gap = f - target
+    safeguard = load(settings, SAFEGUARD) != 0
 
     mean_norm = load(tracker, MEAN_NORM)
-    mean_norm = mean_norm + (norm - mean_norm) / minimum(t, 20.0)
-    excess, now, old, level = track(
-        f, f - target, t, load(tracker, NOW), load(tracker, OLD), load(tracker, LEVEL)
-    )
+    recent_norm = mean_norm + (norm - mean_norm) / minimum(t, 20.0)
+    mean_norm = where(safeguard, track_norm(norm, t, mean_norm), recent_norm)
+    gradient_size = sqrt(ratio(mean_norm, load(sums, WEIGHTS)))
+    direction_size = where(load(settings, SCALED_DECAY) != 0, gradient_size, 1.0)  # of one element of g/D
 
-    safeguard = load(settings, SAFEGUARD) != 0
+    history = track_gap(gap, t, gap_history(tracker))
+    peak_loss = maximum(load(tracker, PEAK_LOSS), magnitude(f))
+    tracked = tracked_step(gap, t, history, norm, mean_norm, load(settings, FIRST_GROUP + MOMENTUM))
+    tracked = maximum(tracked, least_step(peak_loss, t, norm, direction_size))
+
     slack = load(settings, SLACK)
     damping = load(settings, DAMPING)
-    numerator = where(safeguard, excess, f - target + slack) + inner
-    denominator = where(safeguard, maximum(norm, mean_norm), norm + damping)
-    polyak = minimum(ratio(maximum(numerator, 0.0), denominator), load(settings, MAX_STEP))
+    published = ratio(maximum(gap + slack + inner, 0.0), norm + damping)
+
     ramp = t / maximum(t, load(settings, WARMUP_STEPS))
-    base_step = polyak * ramp
+    base_step = ramp * minimum(where(safeguard, tracked, published), load(settings, MAX_STEP))
     top_lr = load(settings, TOP_LR)
     step_size = top_lr * base_step
-    gradient_scale = sqrt(ratio(mean_norm, load(sums, WEIGHTS)))
 
-    accepted = (load(sums, LABELLED) > 0) & finite(f - target + norm + inner + squares + numerator)
+    now, old, fall, rise, lowest = history
+    accepted = (load(sums, LABELLED) > 0) & finite(gap + norm + inner + squares + now + old + fall + rise)
     accepted = accepted & (step_size < LARGEST_STEP)
 
     keep(tracker, STEP, accepted, t)
@@ -138,9 +133,12 @@ def decide(sums: Buffer, settings: Buffer, tracker: Buffer) -> None:
     keep(tracker, MEAN_NORM, accepted, mean_norm)
     keep(tracker, NOW, accepted, now)
     keep(tracker, OLD, accepted, old)
-    keep(tracker, LEVEL, accepted, level)
+    keep(tracker, FALL, accepted, fall)
+    keep(tracker, RISE, accepted, rise)
+    keep(tracker, LOWEST, accepted, lowest)
+    keep(tracker, PEAK_LOSS, accepted, peak_loss)
     store(tracker, SKIPPED, load(tracker, SKIPPED) + where(accepted, 0.0, 1.0))
     store(tracker, SKIP_RUN, where(accepted, 0.0, load(tracker, SKIP_RUN) + 1))
     store(tracker, BASE_STEP, base_step)
     store(tracker, TARGET_CHANGE, where(accepted, damping * step_size - slack * top_lr * ramp, 0.0))
-    store(tracker, DECAY_SCALE, where(load(settings, SCALED_DECAY) != 0, gradient_scale, 1.0))
+    store(tracker, DECAY_SCALE, direction_size)

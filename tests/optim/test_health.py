@@ -35,5 +35,10 @@ def test_a_run_that_does_not_learn_is_reported_once(device, loss, options, told)
     assert told in report
 
 
+def test_a_loss_that_never_changes_is_reported(device):
+    (report,) = reports(device, [1.0] * 60)
+    assert "the same loss" in report
+
+
 def test_a_run_with_a_few_overflows_is_not(device):
     assert not reports(device, [math.inf] * 20 + [1 / t for t in range(1, 120)])

@@ -1,0 +1,57 @@
+"""The default rule, which takes the step size from how far the loss has been falling.
+
+The published step asks for the whole gap to the target at once. This one asks for a multiple of the amount
+by which batches have lately come in below the gap's long-run mean, through progress or through noise. That
+amount is the same whatever constant is added to the loss or the target, so the target only sets a limit.
+
+Every mean forgets in proportion to the steps taken, so none needs the length of the run. docs/results.md
+names the tasks that chose the constants.
+"""
+
+from .primitives import Value, sqrt, where
+from .scalars import magnitude, maximum, minimum, ratio
+
+
+def follow(mean: Value, value: Value, t: Value, parts: Value) -> Value:
+    """A running mean over about the last 1/`parts` of the `t` steps. At the first step it is `value`."""
+    return mean + (value - mean) * parts / (t + parts - 1)
+
+
+def track_gap(gap: Value, t: Value, history: Value) -> Value:
+    """The gap's recent and long-run means, how far batches fall below and rise above them, and its low."""
+    now, old, fall, rise, lowest = history
+    now = where(t == 1, gap, now)
+    # One wild loss must not pass for progress when it ends. A lasting jump soon widens the limit.
+    limit = maximum(20 * maximum(fall, rise), magnitude(now) / t)
+    gap = where(limit > 0, minimum(maximum(gap, now - limit), now + limit), gap)
+    # After such a jump `old` is out of date, so a fall counts from the higher mean.
+    fall = follow(fall, where(t == 1, 0.0, maximum(maximum(old, now) - gap, 0.0)), t, 4)
+    rise = follow(rise, maximum(gap - now, 0.0), t, 4)
+    return follow(now, gap, t, 16), follow(old, gap, t, 2), fall, rise, minimum(lowest, gap)
+
+
+def track_norm(norm: Value, t: Value, mean_norm: Value) -> Value:
+    """N̄, over the same steps as `fall`: an unstable spell raises both, and so not their ratio."""
+    return follow(mean_norm, where(mean_norm > 0, minimum(norm, 100 * mean_norm), norm), t, 4)
+
+
+def tracked_step(gap: Value, t: Value, history: Value, norm: Value, mean_norm: Value, beta: Value) -> Value:
+    """The step size that the tracked gap allows."""
+    now, old, fall, rise, lowest = history
+    # Only 1 − β of a step reaches the weights at once, so with momentum a step can be longer.
+    gain = 10 / maximum(10 * (1 - beta), 1.0)
+    # Early progress grows with the step, and would feed on itself. Noise does not, and counts at once.
+    reach = 4 * sqrt(gain) * minimum(fall, 2 * rise + fall * t / 100)
+    # A target is lowered if the loss is on course to pass it, but never one that has been a lower bound.
+    lowered = gap + minimum(4 * maximum(old - 2 * now - rise, 0.0), -20 * lowest)
+    return minimum(ratio(reach, maximum(norm, mean_norm)), ratio(gain * maximum(lowered, 0.0), norm))
+
+
+def least_step(peak_loss: Value, t: Value, norm: Value, direction_size: Value) -> Value:
+    """What moves a loss that has not varied yet: 1% of it, but at most 1e-4 for each weight, over `t`."""
+    return minimum(ratio(peak_loss, 100 * t * norm), ratio(1 / t, 10000 * direction_size))
+
+
+def averaging_weight(t: Value) -> Value:
+    """α, as in schedule-free averaging. Below its floor, bfloat16 state would round by more than it moves."""
+    return 8 / minimum(t + 40, 4096.0)
