@@ -154,6 +154,16 @@ def trainer_under_hsdp(target):
     return hosts.train(hosts.trainer(target, args={"fsdp": True, "parallelism_config": grid}))
 
 
+def trainer_under_tensor_parallelism(folder, target):
+    from transformers import AutoModelForCausalLM
+    from transformers.distributed import DistributedConfig
+
+    hosts.reset()
+    grid = DistributedConfig(tp_size=2, fsdp_size=2)
+    model = AutoModelForCausalLM.from_pretrained(f"{folder}/student", distributed_config=grid)
+    return hosts.train(hosts.trainer(target, network=model, args={"data_ranks": 2}))
+
+
 def on_four_ranks(folder):
     hosts.pretend_gpus()
     cases = {name: partial(wrapped, name) for name in WRAPS}
@@ -164,12 +174,16 @@ def on_four_ranks(folder):
     cases.update({("zero redundancy", resume): partial(zero_redundancy, resume) for resume in (False, True)})
     cases["overflow"] = overflow_on_one_rank
     cases.update({("trainer", target): partial(trainer_under_hsdp, target) for target in hosts.TARGETS})
+    for target in hosts.TARGETS:
+        cases["trainer tensor", target] = partial(trainer_under_tensor_parallelism, folder, target)
     return hosts.each(cases)
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    return on_ranks(on_four_ranks, 4, str(tmp_path_factory.mktemp("torch")))
+    folder = tmp_path_factory.mktemp("torch")
+    language.model().save_pretrained(folder / "student")
+    return on_ranks(on_four_ranks, 4, str(folder))
 
 
 def one_process(rule=SPSAdam):
@@ -220,4 +234,11 @@ def test_trainer_under_hsdp_matches_the_plain_loop(ranks, target):
     run = hosts.result(ranks, ("trainer", target))
     assert run["held"] == run["stepped"] == 0.5
     assert run["teacher_held"] in (None, 0.5)
+    assert_same_run(run, hosts.expected(target))
+
+
+@pytest.mark.parametrize("target", hosts.TARGETS)
+def test_trainer_under_tensor_parallelism_matches_the_plain_loop(ranks, target):
+    run = hosts.result(ranks, ("trainer tensor", target))
+    assert run["stepped"] < 0.4
     assert_same_run(run, hosts.expected(target))
