@@ -19,10 +19,10 @@ read_hostfile() {
         line=${line#$'\xef\xbb\xbf'}
         line=${line%%#*}
         [[ $line == *[![:space:]]* ]] || continue
-        [[ $line =~ $entry ]] || fail "line $number of $1 is '${line%$'\r'}': write 'HOST slots=N', as UTF-8."
+        [[ $line =~ $entry ]] || fail "line $number of $1 is '$line': write 'HOST slots=N', as UTF-8."
         [[ " ${hosts[*]:-} " != *" ${BASH_REMATCH[1]} "* ]] || fail "$1 names ${BASH_REMATCH[1]} twice."
         hosts+=("${BASH_REMATCH[1]}") slots+=("${BASH_REMATCH[2]}")
-    done <"$1"
+    done < <(sed 's/\r$//; s/\r/\n/g' <"$1")
     ((${#hosts[@]})) || fail "$1 names no host: write 'HOST slots=N' on a line for each."
 }
 

@@ -1,6 +1,7 @@
 """Whether the hosts can read a DeepSpeed config, and a Polyak optimizer can run with it."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -55,11 +56,14 @@ def _findings(path: Path) -> Iterator[Finding]:
         )
     if not isinstance(config, dict):
         raise ValueError('it must hold one object, such as {"optimizer": {"type": "SPSAdam"}}.')
+    named = setting(config, "optimizer.type")
+    if named is not None and not re.fullmatch(r"[\w-]+", str(named), re.ASCII):
+        raise ValueError(f'optimizer.type is {named!r}, which no optimizer is called: write "SPSAdam".')
     if (rule := check_config(config)) is not None:
         stage = setting(config, "zero_optimization.stage") or 0
         yield Finding(OK, f"{rule.__name__} is supported with this config (ZeRO stage {stage}).")
     else:
-        named = setting(config, "optimizer.type") or "no optimizer"
+        named = named or "no optimizer"
         yield Finding(
             NOTE,
             f'its modes are supported, but it names {named}: write "optimizer": {{"type": "SPSAdam"}}, '

@@ -60,6 +60,7 @@ BAD = {
     "one object": "[]",
     '"optimizer" stands 2 times': '{"optimizer": {},' + CLEAN[1:],
     'did you mean "SPSAdam"': {"optimizer": {"type": "SPSAdan"}},
+    "optimizer.type is ' SPSAdam'": {"optimizer": {"type": " SPSAdam"}},
     "looks like an Adam learning rate": with_params(lr=3e-4),
     "weight_decay": with_params(weight_decai=0.1),
     "warmup_max_lr": {**CONFIG, "scheduler": {"type": "WarmupDecayLR"}},

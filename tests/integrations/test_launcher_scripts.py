@@ -124,8 +124,13 @@ def test_deepspeed_keeps_to_the_gpus_that_it_was_given(node):
 
 @pytest.mark.parametrize(
     "text",
-    [HOSTS, "\ufeff" + HOSTS.replace("\n", "\r\n"), "# é\n\n localhost\tslots=2 # head\n127.0.0.1  slots=1"],
-    ids=["clean", "windows", "comments"],
+    [
+        HOSTS,
+        "\ufeff" + HOSTS.replace("\n", "\r\n"),
+        "# é\n\n localhost\tslots=2 # head\n127.0.0.1  slots=1",
+        "localhost slots=2 # head\r127.0.0.1 slots=1\r",
+    ],
+    ids=["clean", "windows", "comments", "carriage returns"],
 )
 def test_a_hostfile_starts_every_host_with_this_environment(node, text):
     (node.folder / "hosts").write_bytes(text.encode())
