@@ -18,7 +18,7 @@ RANGES: dict[str, tuple[str, str | None]] = {
     "numba": ("0.61", None),
     "wrapt": ("1.16", None),
     "triton": ("3.6", None),
-    "deepspeed": ("0.18.4", "0.21"),
+    "deepspeed": ("0.18.9", "0.21"),
     "transformers": ("5.17", "6"),
     "accelerate": ("1.15", "2"),
 }

@@ -34,7 +34,7 @@ def test_this_environment_passes(capsys):
     ("package", "version", "supported"),
     [
         ("deepspeed", "0.18.3", False),
-        ("deepspeed", "0.18.4", True),
+        ("deepspeed", "0.18.9", True),
         ("deepspeed", "0.20.10+abc123", True),
         ("deepspeed", "0.21.0", False),
         ("transformers", "5.9.0", False),

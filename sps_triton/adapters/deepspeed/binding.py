@@ -1,50 +1,23 @@
 """Joins one Polyak optimizer to one engine: the losses of its backward passes, and its step."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import unserializable_hook
 
 from ...optim import PolyakOptimizer, clipping
 from .. import students
-from .config import is_on, setting
+from .config import bf16_has
 from .host import HOST, nothing
-from .layouts import layout_of
+from .layouts import Plain, layout_of
 from .scaling import LossScale
 from .topology import Topology
+from .watch import Watch
 
 _USE_THE_ENGINE = (
     "A Polyak step size is computed from the loss: call engine.backward(loss), not loss.backward()."
 )
-
-
-class Watch:
-    """Notices a gradient that gains or loses a backward pass behind the engine's back."""
-
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
-        self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
-        self._witness: Tensor | None = None
-        self.in_engine = False
-        self.bypassed = False
-        # Not the last: a tiled loss adds to the head's gradient during the forward.
-        for i in {0, (len(self._parameters) - 1) // 2} if self._parameters else ():
-            self._parameters[i].register_post_accumulate_grad_hook(unserializable_hook(lambda _: self._saw()))
-
-    def _saw(self) -> None:
-        self.bypassed |= not self.in_engine
-
-    @staticmethod
-    def _holds_gradient(parameter: Tensor) -> bool:
-        return parameter.grad is not None or getattr(parameter, "grad_accum", None) is not None
-
-    def note_gradient(self) -> None:
-        self._witness = next(filter(self._holds_gradient, self._parameters), None)
-
-    def dropped(self) -> bool:
-        """Whether the gradient that was last noted on the parameters is gone."""
-        return self._witness is not None and not self._holds_gradient(self._witness)
 
 
 class Binding:
@@ -58,8 +31,8 @@ class Binding:
         self._pipeline = engine.pipeline_parallelism
         self._verified = False
         # Only a loss scale, or a config that asks, is worth a wait for the device to learn of a skip.
-        self._reports_skips = engine.fp16_enabled() or is_on(
-            setting(engine._config._param_dict, "bf16.check_grad_overflow")
+        self._reports_skips = engine.fp16_enabled() or bf16_has(
+            engine._config._param_dict, "check_grad_overflow"
         )
         if wrapper is optimizer:
             optimizer.host_step = lambda: self._step(nothing)
@@ -74,6 +47,7 @@ class Binding:
 
     def _zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self.optimizer.window.clear()
+        self._watch.bypassed = None
         zero_grad(*args, **kwargs)
 
     def backward(self, backward: Callable[[Tensor], Any], loss: Tensor, divisor: int) -> Any:
@@ -81,6 +55,9 @@ class Binding:
         window, watch = self.optimizer.window, self._watch
         if window and (watch.dropped() or self.layout.starts_again()):
             window.clear()
+        # At stage 0 nothing but the script moves a gradient, so one that is gone was dropped.
+        if isinstance(self.layout, Plain) and watch.bypassed is not None and watch.bypassed.grad is None:
+            watch.bypassed = None
         students.give_target(self.optimizer, loss)
         part = loss.to(torch.promote_types(loss.dtype, torch.float32)) / divisor
         part.register_hook(self._scale.impose)
@@ -97,7 +74,7 @@ class Binding:
 
     def _check_window(self) -> None:
         window, watch = self.optimizer.window, self._watch
-        bypassed, watch.bypassed = watch.bypassed, False
+        bypassed, watch.bypassed = watch.bypassed is not None, None
         # A pipeline runs every backward itself, and only one stage sees the loss.
         if not self._pipeline and (bypassed or not window):
             found = "A backward pass went past the engine." if bypassed else "This step has no loss."

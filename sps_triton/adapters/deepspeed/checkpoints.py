@@ -37,7 +37,7 @@ class Checkpoints:
         masters = [master for group in optimizer.param_groups for master in group["params"]]
         for i, master in enumerate(masters):
             state = saved["state"].get(i, {})
-            if state or not _converter_takes_empty_state():
+            if state or not (self._optimizer.STATE_KEYS or _converter_takes_empty_state()):
                 alias = state.get(MOMENTS[0], master.detach())
                 saved["state"][i] = {**dict.fromkeys(MOMENTS, alias), **state}
                 saved["state"][i]["step"] = saved["param_groups"][0]["step"]
@@ -79,5 +79,6 @@ class Checkpoints:
         if hasattr(wrapper, "_lazy_init_hp_params_optimizer_state"):
             # Each parameter keeps views of its state, which would hold on to the loaded tensors.
             optimizer.state_of(self._layout.masters)
+            wrapper._link_all_hp_params()
             wrapper._hp_optimizer_states_linked = False
             wrapper._lazy_init_hp_params_optimizer_state()

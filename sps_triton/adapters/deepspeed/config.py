@@ -58,6 +58,10 @@ def is_on(value: Any) -> bool:
     return bool(_number(value)) and str(value).lower() not in ("auto", "false", "no", "off")
 
 
+def bf16_has(config: Mapping[str, Any], switch: str) -> bool:
+    return is_on(setting(config.get("bf16", config.get("bfloat16")), switch))
+
+
 def _given(value: Any) -> bool:
     return value is not None
 
@@ -134,10 +138,9 @@ def _refused_modes(config: Mapping[str, Any]) -> Iterator[str]:
     for path, applies, reason, instead in REFUSALS:
         if applies(value := setting(config, path)):
             yield explain(path if isinstance(value, Mapping) else f"{path}={value!r}", reason, instead)
-    bf16 = config.get("bf16", config.get("bfloat16"))
     offloads = setting(config, "zero_optimization.offload_optimizer.device") == "cpu"
-    if is_on(setting(bf16, "bf16_master_weights_and_grads")) and (
-        offloads or not is_on(setting(bf16, "bf16_optimizer_states"))
+    if bf16_has(config, "bf16_master_weights_and_grads") and (
+        offloads or not bf16_has(config, "bf16_optimizer_states")
     ):
         instead = "add bf16_optimizer_states, and do not offload the optimizer"
         yield explain("bf16.bf16_master_weights_and_grads in this form", _OWN_ADAM, instead)

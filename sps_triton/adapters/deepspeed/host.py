@@ -6,8 +6,8 @@ from typing import Any
 
 from ..patching import Host
 
-# The first releases of 0.18 lose accumulated gradients under ZeRO-2.
-OLDEST = "0.18.4"
+# Earlier releases lose accumulated gradients, or the optimizer's state on resuming.
+OLDEST = "0.18.9"
 HOST = Host("deepspeed", f"{OLDEST} to 0.20")
 
 

@@ -5,7 +5,7 @@ the wrapper's, on the gradients as the backward left them. The wrapper then only
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -15,11 +15,8 @@ from torch import Tensor
 from ...backends.interface import Shards
 from ...optim import PolyakOptimizer
 from .host import HOST, nothing, shadowed
+from .partition import Partition
 from .topology import Piece, Topology, held_by_stage_3
-
-# The Triton kernels use vector loads where a weight and its gradient lie alike, modulo this many elements.
-VECTOR = 8
-VECTOR_DEVICES = ("cuda",)
 
 
 class Layout:
@@ -96,49 +93,6 @@ class Unfused(Plain):
         return overflow
 
 
-class Partition:
-    """The pieces in one flat master tensor, between stretches of padding."""
-
-    def __init__(self, placed: Iterable[tuple[int, Piece]], length: int) -> None:
-        kept = sorted((entry for entry in placed if entry[1].size > 0), key=lambda entry: entry[0])
-        self.starts = [start for start, _ in kept]
-        self.pieces = [piece for _, piece in kept]
-        self._sizes: list[int] = []
-        self._places: list[int] = []
-        end = 0
-        for start, piece in kept:
-            self._sizes += [start - end] if start > end else []
-            self._places.append(len(self._sizes))
-            self._sizes.append(piece.size)
-            end = start + piece.size
-        self._sizes.append(length - end)
-
-    def cut(self, flat: Tensor) -> list[Tensor]:
-        """Views that are made anew at each step, since DeepSpeed moves and replaces these tensors."""
-        views = flat.split_with_sizes(self._sizes)
-        return [views[place] for place in self._places]
-
-    def gradients(self, fragments: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
-        """The pieces' gradients, from fragments that together have the master tensor's layout."""
-        fragments = [fragment.reshape(-1) for fragment in fragments]
-        if len(fragments) == 1:
-            gradients = self.cut(fragments[0])
-        else:
-            at = dict(zip(accumulate(map(Tensor.numel, fragments), initial=0), fragments, strict=False))
-            found = zip(map(at.__getitem__, self.starts), self.pieces, strict=True)
-            gradients = [g if g.numel() == piece.size else g[: piece.size] for g, piece in found]
-        if weights and weights[0].device.type in VECTOR_DEVICES:
-            # A partition may start at any even element. One copy costs less than two passes of scalar loads.
-            astray = (g.numel() for g, x in zip(gradients, weights, strict=True) if _phase(g) != _phase(x))
-            if 4 * sum(astray) > sum(self._sizes):
-                return self.cut(torch.cat(fragments))
-        return gradients
-
-
-def _phase(tensor: Tensor) -> int:
-    return tensor.data_ptr() // tensor.itemsize % VECTOR
-
-
 class Flat(Layout):
     """A wrapper that keeps this rank's part of the weights in a few flat master tensors."""
 
@@ -150,7 +104,7 @@ class Flat(Layout):
         self._pieces = [piece for partition in self.partitions for piece in partition.pieces]
 
     @property
-    def masters(self) -> list[Tensor]:
+    def masters(self) -> list[Any]:
         return getattr(self.wrapper, self.MASTERS)
 
     def place(self, i: int) -> Iterable[tuple[int, Piece]]:
@@ -208,10 +162,27 @@ class BF16(Flat):
         "fp32_groups_gradient_flat_partition",
         "real_dp_process_group",
         "update_lp_params",
+        "update_hp_grads",
+        "get_grads_for_reduction",
         "clear_hp_grads",
         "_lazy_init_hp_params_optimizer_state",
     )
     ZERO_GRAD_DROPS = True
+
+    def __init__(self, wrapper: Any, optimizer: PolyakOptimizer, topology: Topology) -> None:
+        super().__init__(wrapper, optimizer, topology)
+        HOST.patch(wrapper, "update_hp_grads", self._accumulate_once)
+        HOST.patch(wrapper, "get_grads_for_reduction", self._accumulate_first)
+
+    def _accumulate_once(self, add: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        add(*args, **kwargs)
+        for parameter in chain.from_iterable(self.wrapper.bf16_groups):
+            parameter.grad = None
+
+    def _accumulate_first(self, gradients: Callable[[], Any]) -> Any:
+        # Some versions reduce the fp32 sums before they add the last micro-batch to them.
+        self.wrapper.update_hp_grads()
+        return gradients()
 
     def place(self, i: int) -> Iterable[tuple[int, Piece]]:
         return self._place_views(i, self.wrapper.bf16_groups[i], self.wrapper.bf16_groups_flat[i])
@@ -254,11 +225,12 @@ class Stage1And2(Flat):
         return self._zero_fragments(self.wrapper.cpu_offload)
 
     def starts_again(self) -> bool:
+        wrapper = self.wrapper
+        if wrapper.cpu_offload:
+            always_adds = hasattr(wrapper, "_offload_accumulated_param_ids")
+            return wrapper.gradient_accumulation_steps == 1 and not always_adds
         # A buffer that goes on accumulating is a subclass of list, or is kept in `all_grad_tensors`.
-        return (
-            type(self.wrapper.averaged_gradients.get(0)) is list
-            and self.wrapper.all_grad_tensors.get(0, ()) is None
-        )
+        return type(wrapper.averaged_gradients.get(0)) is list and wrapper.all_grad_tensors.get(0, ()) is None
 
     def finish(self, step: Callable[[], Any], overflow: bool) -> None:
         wrapper = self.wrapper
@@ -285,6 +257,7 @@ class Stage3(Flat):
         "fp16_groups",
         "averaged_gradients",
         "offload_optimizer",
+        "grad_partitions_flat_buffer",
         "check_overflow",
         "_get_norm_groups",
         "_prepare_fp32_grad_for_sub_group",
@@ -307,6 +280,11 @@ class Stage3(Flat):
 
     def finish(self, step: Callable[[], Any], overflow: bool) -> None:
         wrapper = self.wrapper
+        if not hasattr(wrapper, "_fill_missing_grad_partitions"):
+            # Or a parameter that the next step does not use would keep this step's gradient.
+            wrapper.grad_partitions_flat_buffer.zero_()
+            for master in self.masters if wrapper.offload_optimizer else ():
+                master.grad.zero_()
         with shadowed(
             wrapper,
             check_overflow=lambda *_, **__: setattr(wrapper, "overflow", overflow),

@@ -31,6 +31,7 @@ class Topology:
     """Made before DeepSpeed's wrapper replaces the parameters in the optimizer's groups."""
 
     def __init__(self, engine: Any, optimizer: PolyakOptimizer) -> None:
+        from deepspeed.moe.utils import is_moe_param
         from deepspeed.runtime.utils import is_model_parallel_parameter
         from deepspeed.utils import bwc
 
@@ -38,6 +39,7 @@ class Topology:
         if engine.sequence_parallel_size > 1:
             raise ValueError(explain("sequence parallelism (Ulysses)", *SEQUENCE_PARALLEL[2:]))
         self._is_split = is_model_parallel_parameter
+        self._is_expert = is_moe_param
         self._names = engine.param_names
         self._data = engine.dp_world_size
         self._experts = engine.expert_data_parallel_group
@@ -73,7 +75,7 @@ class Topology:
 
     def piece(self, parameter: Any, size: int, group: int, cut_over: Any = None) -> Piece:
         """This rank's `size` elements of a parameter that ZeRO cuts over the process group `cut_over`."""
-        expert = getattr(parameter, "allreduce", True) is False and bool(self._experts)
+        expert = self._is_expert(parameter) and bool(self._experts)
         holders = dist.get_world_size(self._experts[parameter.group_name]) if expert else self._data
         holders *= 1 if self._is_split(parameter) else self._tensor
         holders *= next((dist.get_world_size(ranks) for p, ranks in self._tied if p is parameter), 1)

@@ -1,7 +1,10 @@
 """Runs many jobs on real DeepSpeed ranks for the price of one import, by forking the ranks after it."""
 
+import contextlib
 import importlib
+import io
 import os
+import signal
 import sys
 import traceback
 import warnings
@@ -30,8 +33,10 @@ def _rank(rank, ranks, port, jobs):
     start()
     results = {}
     for name, (function, *arguments) in jobs.items():
+        signal.alarm(180)  # a job that fails on some ranks leaves the others waiting
         try:
-            results[name] = function(*arguments)
+            with contextlib.redirect_stdout(io.StringIO()):
+                results[name] = function(*arguments)
         except Exception:
             results[name] = RuntimeError(f"On rank {rank}: {traceback.format_exc()}")
             print(name, results[name], file=sys.stderr, flush=True)

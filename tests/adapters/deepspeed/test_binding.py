@@ -78,6 +78,14 @@ def after_an_abandoned_backward(case, whose):
     return outcome(train(engine, case, [0]))
 
 
+def after_a_dry_run(case):
+    engine = engine_for(case)
+    inputs, labels = my_batches(engine, case, 9)[0]
+    criterion(engine.module(inputs), labels).backward()
+    engine.optimizer.zero_grad()
+    return outcome(train(engine, case))
+
+
 def misuse(case):
     """The errors of a step with no backward and of one with a direct backward, and what they changed."""
     engine = engine_for(case)
@@ -152,8 +160,9 @@ REFUSALS = {
     "was given AdamW and would train with that": (refusal, {}, torch.optim.AdamW),
     "process_group has 1": (refusal, {}, local_optimizer),
     "peak lr=0.0003 looks like an Adam": (adam_sized_scheduler,),
-    "needs DeepSpeed 0.18.4 to 0.20": (too_old,),
+    "needs DeepSpeed 0.18.9 to 0.20": (too_old,),
 }
+DRY_RUNS = ("plain", "unfused", "bf16-optimizer")
 ZERO_GRADS = (None, "engine", "optimizer", "basic_optimizer")
 
 
@@ -178,6 +187,7 @@ def results():
         jobs["misuse", name] = misuse, replace(case, accumulation=1)
         for whose in ZERO_GRADS:
             jobs["abandoned", name, whose] = after_an_abandoned_backward, replace(case, accumulation=1), whose
+    jobs |= {("dry run", name): (after_a_dry_run, WRAPPERS[name]) for name in DRY_RUNS}
     jobs |= {("adamw", stage): (adamw, stage) for stage in (0, 2, 3)}
     jobs |= {("skip", check): (skip_reported, check) for check in (False, True)}
     jobs |= {"asked": (announcements, {"gradient_clipping": 1.0}), "unasked": (announcements, {})}
@@ -211,6 +221,11 @@ def test_a_loss_that_the_engine_never_saw_is_an_error_that_changes_nothing(resul
         assert "needs the loss as one number" in no_scalar
         assert "engine.backward(loss)" in direct
         assert moved == 0
+
+
+@pytest.mark.parametrize("name", DRY_RUNS)
+def test_a_direct_backward_whose_gradient_was_dropped_does_no_harm(results, name):
+    assert_matches(results["dry run", name], one_process(WRAPPERS[name]), WRAPPERS[name].precision)
 
 
 @pytest.mark.parametrize("words", REFUSALS)

@@ -93,6 +93,13 @@ def rewind(name, case):
     return finish(engine, case)
 
 
+def from_step_zero(case):
+    engine_for(case).save_checkpoint(folder := f"zero{case.stage}-at-0")
+    engine = engine_for(case)
+    engine.load_checkpoint(folder)
+    return finish(train(engine, case, range(SAVED_AT)), case)
+
+
 def refuse(name, tag):
     """The error, and whether the engine can still train, save and load afterwards."""
     case = Case(FOREIGN[name][0].stage)
@@ -118,6 +125,7 @@ def results():
     two |= {("rewind", name): (rewind, name, case) for name, case in CASES.items() if "SPSAdam" in name}
     two |= {("refuse", name, "saved"): (refuse, name, "saved") for name in FOREIGN}
     two |= {("refuse", name, "universal"): (refuse, name, "universal") for name in FOREIGN_UNIVERSAL}
+    two |= {("step 0", stage): (from_step_zero, Case(stage)) for stage in (0, 2, 3)}
     three = {("universal", name): (resume, name, case, "universal") for name, case in UNIVERSAL.items()}
     return launch((2, saving), (1, converting), (2, two), (3, three))
 
@@ -133,6 +141,11 @@ def test_a_checkpoint_resumes_bit_for_bit(results, name):
 def test_a_load_replaces_the_state_of_an_engine_that_has_trained(results, stage):
     name = f"SPSAdam-zero{stage}"
     assert_same(results["rewind", name][0], results["save", name][0][1])
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_checkpoint_from_before_the_first_step_resumes(results, stage):
+    assert_same(results["step 0", stage][0], results["save", f"SPSAdam-zero{stage}"][0][1])
 
 
 @pytest.mark.parametrize("name", UNIVERSAL)

@@ -148,6 +148,12 @@ def with_states_moved(case):
     return outcome(train(engine, case, range(3, case.steps)))
 
 
+def compiled(case):
+    engine = engine_for(case)
+    engine.compile(backend="aot_eager")
+    return outcome(train(engine, case))
+
+
 @pytest.fixture(scope="module")
 def results():
     jobs = {name: (run, case) for name, case in MODES.items()}
@@ -165,7 +171,7 @@ def results():
         case = Case(stage, extra={"gradient_allreduce_op": "sum"})
         jobs["sum", stage] = if_known, "gradient_allreduce_op", run, case
     jobs |= {"zero.Init": (built_in_shards, Case(3)), "offload_states": (with_states_moved, Case(2))}
-    return launch((2, jobs))
+    return launch((2, {**jobs, "compile": (compiled, Case(2))}))
 
 
 @pytest.mark.parametrize("name", MODES | NEW_MODES)
@@ -217,6 +223,6 @@ def test_bfloat16_master_weights_stay_within_a_few_roundings_of_one_process(resu
         assert rank["stats"]["step_size"] == pytest.approx(expected["stats"]["step_size"], rel=0.05)
 
 
-@pytest.mark.parametrize("name", ["zero.Init", "offload_states"])
-def test_weights_that_deepspeed_builds_or_moves_itself_match_one_process(results, name):
+@pytest.mark.parametrize("name", ["zero.Init", "offload_states", "compile"])
+def test_a_model_that_deepspeed_builds_moves_or_compiles_matches_one_process(results, name):
     assert_matches(results[name], one_process(Case()))

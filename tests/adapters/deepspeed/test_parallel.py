@@ -44,7 +44,7 @@ TENSORS = {f"zero{stage}": Case(stage) for stage in (0, 1, 2, 3)}
 TENSORS["BF16_Optimizer"] = PIPELINES["zero1-BF16_Optimizer"]
 EXPERTS = {f"zero{stage}": Case(stage) for stage in (0, 1, 2)}
 EXPERTS["offload"] = Case(2, zero=OFFLOAD)
-EXPERTS["BF16_Optimizer"] = PIPELINES["zero1-BF16_Optimizer"]
+EXPERTS["BF16_Optimizer"] = Case(1, "SPSIMA", "bf16", extra=FP32_SUMS)
 AUTO_TP = {"tensor_parallel": {"autotp_size": 2}}
 AUTO_EP = {"expert_parallel": {"enabled": True, "autoep_size": 2, "use_grouped_mm": False}}
 
@@ -143,10 +143,20 @@ class Megatron(nn.Module):
         return self.last(RowParallel.apply(self.group, self.up(hidden).tanh() @ self.down.T, False))
 
 
-def tensor_parallel(case, marked=True):
+def trained(build, case, checkpoint):
+    """The outcome of a run, which goes through a checkpoint if one is named."""
+    engine = train(build(), case, range(3))
+    if checkpoint:
+        engine.save_checkpoint(checkpoint)
+        engine = build()
+        engine.load_checkpoint(checkpoint)
+    return outcome(train(engine, case, range(3, case.steps)))
+
+
+def tensor_parallel(case, marked=True, checkpoint=None):
     grid = Grid()
     group = grid.get_model_parallel_group()
-    result = outcome(train(engine_for(case, Megatron(group, marked), mpu=grid), case))
+    result = trained(lambda: engine_for(case, Megatron(group, marked), mpu=grid), case, checkpoint)
     for name, dim in (("up.weight", 0), ("up.bias", 0), ("down", 1)):
         parts = [torch.empty_like(result["weights"][name]) for _ in range(2)]
         dist.all_gather(parts, result["weights"][name], group=group)
@@ -195,8 +205,8 @@ def named_groups(model):
     return [{**group, "name": str(i)} for i, group in enumerate(two_groups(model))]
 
 
-def expert_parallel(case, **arguments):
-    result = outcome(train(engine_for(case, Mixture(2), named_groups, **arguments), case))
+def expert_parallel(case, checkpoint=None, **arguments):
+    result = trained(lambda: engine_for(case, Mixture(2), named_groups, **arguments), case, checkpoint)
     weights, first = result["weights"], 2 * (dist.get_rank() % 2)
     weights["gate"] = weights.pop("moe.deepspeed_moe.gate.wg.weight")
     for name in [name for name in weights if name.startswith("moe")]:
@@ -238,13 +248,15 @@ def automatic(family, case):
 def results():
     pipelines = {("pipeline", name): (pipelined, case) for name, case in PIPELINES.items()}
     pipelines["dual"] = pipelined, DUAL_PIPE, "DualPipeVModule"
-    pipelines["resumed"] = resumed_pipeline, PIPELINES["zero1-BF16_Optimizer"]
+    pipelines["resumed", "pipeline"] = resumed_pipeline, PIPELINES["zero1-BF16_Optimizer"]
     pipelines["compact"] = error_of, pipelined, Case(1, params=COMPACT)
     tensors = {("tensor", name): (tensor_parallel, case) for name, case in TENSORS.items()}
     tensors |= {("whole", name): (whole_megatron, case) for name, case in TENSORS.items()}
     tensors["compact tensors"] = tensor_parallel, Case(2, precision="bf16", params=COMPACT)
+    tensors["resumed", "tensor"] = tensor_parallel, TENSORS["zero2"], True, "tensor"
     tensors["unmarked"] = error_of, tensor_parallel, Case(1), False
     experts = {("experts", name): (expert_parallel, case) for name, case in EXPERTS.items()}
+    experts["resumed", "experts"] = expert_parallel, EXPERTS["zero2"], "experts"
     for stage in (0, 2, 3):
         case = Case(stage, "SPSIMA", extra=AUTO_EP)
         experts["AutoEP", stage] = if_known, "expert_parallel", automatic, "Mixtral", case
@@ -265,10 +277,11 @@ def test_dual_pipe_matches_one_process(results):
     assert_matches(results["dual"], one_process(DUAL_PIPE, model=whole_pipeline()))
 
 
-def test_a_pipeline_resumes_bit_for_bit(results):
-    for resumed, unbroken in zip(
-        results["resumed"], results["pipeline", "zero1-BF16_Optimizer"], strict=True
-    ):
+@pytest.mark.parametrize(
+    "name", [("pipeline", "zero1-BF16_Optimizer"), ("tensor", "zero2"), ("experts", "zero2")]
+)
+def test_a_split_model_resumes_bit_for_bit(results, name):
+    for resumed, unbroken in zip(results["resumed", name[0]], results[name], strict=True):
         assert_same(resumed, unbroken)
 
 

@@ -1,5 +1,7 @@
 """Every ZeRO stage gives the weights of one plain process, for one small all-reduce a step."""
 
+from dataclasses import replace
+from itertools import cycle
 from unittest import mock
 
 import pytest
@@ -10,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import sps_triton
-from sps_triton.adapters.deepspeed import layouts
+from sps_triton.adapters.deepspeed import partition
 from sps_triton.rules.slots import SUMS_WIDTH
 from sps_triton.sharding import Ranks
 from tests.adapters.deepspeed.rounds import launch
@@ -25,6 +27,7 @@ from tests.adapters.deepspeed.runs import (
     distance,
     engine_for,
     my_batches,
+    network,
     one_process,
     outcome,
     run,
@@ -55,8 +58,8 @@ def interpreted(case):
 
 def realigned(case):
     with (
-        mock.patch.object(layouts, "VECTOR_DEVICES", ("cpu",)),
-        mock.patch.object(layouts.torch, "cat", wraps=torch.cat) as cat,
+        mock.patch.object(partition, "VECTOR_DEVICES", ("cpu",)),
+        mock.patch.object(torch, "cat", wraps=torch.cat) as cat,
     ):
         result = run(case)
     return {**result, "copied": any(call.args[0][0].numel() > 1 for call in cat.call_args_list)}
@@ -106,6 +109,23 @@ def lopsided(case, groups):
     return outcome(engine)
 
 
+class Fitful(nn.Module):
+    """Uses its second layer on some steps only, as a model with several heads does."""
+
+    def __init__(self, calls_per_step):
+        super().__init__()
+        self.always, self.sometimes = network(), nn.Linear(CLASSES, CLASSES)
+        self.uses = (used for used in cycle([True, False]) for _ in range(calls_per_step))
+
+    def forward(self, inputs):
+        logits = self.always(inputs)
+        return logits + self.sometimes(logits) if next(self.uses) else logits
+
+
+def fitful(case):
+    return outcome(train(engine_for(case, Fitful(case.accumulation)), case))
+
+
 class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -144,6 +164,7 @@ def results():
     two |= {"interpreted": (interpreted, INTERPRETED), "realigned": (realigned, Case(2))}
     for name, case in WRAPPERS.items():
         two["nan", name] = nan_on_one_rank, case
+        two["fitful", name] = fitful, replace(case, rule="SPSIMA")
         two |= {("operations", name, width): (operations_of_a_step, case, width) for width in (4, 90)}
     three = {
         (groups.__name__, stage): (lopsided, Case(stage), groups)
@@ -197,6 +218,12 @@ def test_master_weights_can_have_bfloat16_state(results, stage):
 @pytest.mark.parametrize("stage", STAGES)
 def test_empty_shards_and_unused_or_frozen_parameters_match_one_process(results, stage, groups):
     assert_matches(results[groups.__name__, stage], one_process(Case(stage), model=Lopsided(), groups=groups))
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_a_layer_that_only_some_steps_use_matches_one_process(results, name):
+    case = replace(WRAPPERS[name], rule="SPSIMA")
+    assert_matches(results["fitful", name], one_process(case, model=Fitful(1)), case.precision)
 
 
 @pytest.mark.parametrize("width", [4, 90])
