@@ -63,7 +63,7 @@ def test_adapters_that_peft_config_adds_after_the_optimizer_was_made_are_trained
 
 
 def test_packing_works_before_scoring_and_is_refused_after():
-    packing = {"packing": True, "max_length": 24, "num_train_epochs": 8}
+    packing = {"packing": True, "max_length": 24, "num_train_epochs": 30}
     live = sft("teacher", args=packing)
     assert len(live.train_dataset) < language.EXAMPLES / 2
     scored = score(live.train_dataset, language.teacher())
