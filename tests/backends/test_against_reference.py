@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from sps_triton import SPS, SPSIMA, SPSAdam, stats
+from sps_triton.backends import torch_backend
 from tests.problems import assert_follows, give_gradients, listed, parameters, step_both, with_reference
 
 ODD_SHAPES = [(), (1,), (0,), (3, 0), (7, 5), (257,), (1023,), (4097,), (33001,)]
@@ -79,6 +80,17 @@ def test_any_layout(place, rule):
         p.grad = new(*p.shape)  # laid out unlike its parameter
     step_both(optimizer, reference, 9.0)
     assert_follows(optimizer, reference)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_torch_backend_with_scalars_that_stay_tensors_as_on_a_card(monkeypatch, rule, dtype):
+    monkeypatch.setattr(torch_backend, "_readable", lambda buffer: buffer)
+    params = parameters((5,), (70000,), dtype=dtype)
+    optimizer, reference = with_reference(rule, params, "torch", warmup_steps=0, weight_decay=0.1)
+    run(optimizer, reference, steps=2, loss=900.0)
+    step_both(optimizer, reference, math.nan)
+    assert_follows(optimizer, reference, 2)
+    assert stats(optimizer)["step_size"] == pytest.approx(reference.step_size, rel=1e-3)
 
 
 def test_the_published_step_by_hand(place):

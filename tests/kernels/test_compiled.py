@@ -51,6 +51,12 @@ def dump(kernel, *options):
         return subprocess.check_output([knobs.nvidia.cuobjdump.path, *options, path], text=True)
 
 
+def code_of(kernel, target):
+    if target == "gfx942":
+        return kernel.asm["hsaco"]
+    return kernel.asm["ttir"] + dump(kernel, "-sass") + dump(kernel, "-res-usage")
+
+
 def compile_all():
     import triton
 
@@ -70,13 +76,7 @@ def compile_all():
             give_gradients(params)
             case[0](params, state_dtype=case[2]).step(loss=torch.tensor(1.0))
             TritonScalars().decide(*[torch.zeros(32, dtype=torch.float64)] * 3)
-            results[target, case] = [
-                (
-                    k.name,
-                    len(k.asm["hsaco"]) if target == "gfx942" else dump(k, "-sass") + dump(k, "-res-usage"),
-                )
-                for k in compiled
-            ]
+            results[target, case] = [(kernel.name, code_of(kernel, target)) for kernel in compiled]
             compiled.clear()
     return results
 
@@ -112,3 +112,12 @@ def test_the_passes_move_128_bits_at_a_time(kernels):
 def test_no_kernel_spills(kernels):
     for key, name, code in nvidia(kernels):
         assert "STACK:0 " in code and not re.search(r"\b(STL|LDL)\b", code), (key, name)
+
+
+def test_no_constant_of_the_step_size_passes_through_fp32(kernels):
+    """The interpreter would not show it. Such a constant is an fp32 number with a long decimal form."""
+    for _, name, code in nvidia(kernels):
+        if name == "step_size_kernel":
+            constants = [float(text) for text in re.findall(r"constant (-?\d\.[\de+-]+) : f64", code, re.I)]
+            assert constants
+            assert not [c for c in constants if float(torch.tensor(c)) == c and float(f"{c:.7g}") != c]
