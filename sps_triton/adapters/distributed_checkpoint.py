@@ -16,11 +16,15 @@ def install(module: ModuleType) -> None:
     HOST.patch(module, "_load_optim_state_dict", _load, needed=False)
 
 
-def _load(original: Callable[..., None], model: Any, optimizers: Any, saved: Any, info: Any) -> None:
-    ours = find_optimizer(optimizers[0]) if len(optimizers) == 1 else None
-    if ours is not None and not ours.STATE_KEYS and info.full_state_dict and not info.fsdp_modules:
+def _load(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    listed = args[1] if len(args) == 4 and isinstance(args[1], tuple) else ()
+    ours = find_optimizer(listed[0]) if len(listed) == 1 else None
+    if ours is None or ours.STATE_KEYS:
+        return original(*args, **kwargs)
+    model, optimizers, saved, info = args
+    if info.full_state_dict and not info.fsdp_modules:
         if info.broadcast_from_rank0:
             dist.broadcast_object_list(box := [saved], src=0)
             saved = box[0]
         info = dataclasses.replace(info, full_state_dict=False)
-    original(model, optimizers, saved, info)
+    return original(model, optimizers, saved, info, **kwargs)

@@ -23,24 +23,25 @@ def install(module: ModuleType) -> None:
     HOST.patch(wrapper, "optim_state_dict", _optim_state_dict)
 
 
-def _declare(original: Callable[..., None], handle: Any) -> None:
+def _declare(original: Callable[..., None], handle: Any, *args: Any, **kwargs: Any) -> None:
     """Runs once for each flat parameter, before its first forward."""
-    original(handle)
-    flat = handle.flat_param
+    original(handle, *args, **kwargs)
+    flat = getattr(handle, "flat_param", None)
     # Under tensor parallelism a flat parameter mixes shards and replicas, which that same check refuses.
-    if getattr(handle, "uses_sharded_strategy", False) and not any(getattr(flat, "_param_extensions", ())):
+    mixed = any(getattr(flat, "_param_extensions", ()))
+    if flat is not None and getattr(handle, "uses_sharded_strategy", False) and not mixed:
         for parameter in [flat, *(getattr(flat, "_params", None) or ())]:
             sharding.declare_split(parameter, handle.world_size)
 
 
 def _clip_grad_norm(
-    original: Callable[..., Tensor], model: Any, max_norm: float, norm_type: float = 2.0
+    original: Callable[..., Tensor], model: Any, max_norm: float, *args: Any, **kwargs: Any
 ) -> Tensor:
     parameters = list(model.parameters())
     others = clipping.clippable(parameters)
     if len(others) == len(parameters):
-        return original(model, max_norm, norm_type)
-    norm = original(model, math.inf, norm_type)
+        return original(model, max_norm, *args, **kwargs)
+    norm = original(model, math.inf, *args, **kwargs)
     torch.nn.utils.clip_grads_with_norm_(others, max_norm, norm)
     return norm
 

@@ -5,18 +5,18 @@ auxiliary terms. The graph records all that, so a target is scaled by the operat
 """
 
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 Value: TypeAlias = Callable[[], Tensor]
-_Path: TypeAlias = tuple[tuple[Any, int], ...]
+# A node of the graph with the number of one of its outputs, and a node's inputs with their places.
+_Output: TypeAlias = tuple[Any, int]
+_Inputs: TypeAlias = list[tuple[int, _Output]]
 
 _LINEAR = re.compile(r"(Add|Sub|Neg|Mul|Div|Mean|Sum|Stack|ToCopy|Clone|Alias|View|Squeeze)Backward\d")
-# Bounds a walk that has strayed into a network's residual stream.
-_DEPTH = 64
 
 
 def mark(loss: Tensor, key: Hashable, value: Value) -> None:
@@ -27,35 +27,50 @@ def mark(loss: Tensor, key: Hashable, value: Value) -> None:
 
 def is_marked(loss: Tensor, key: Hashable) -> bool:
     """Whether some term of `loss` has a mark."""
-    return any(_terms(loss.grad_fn, loss.output_nr, key, ()))
+    return bool(_routes(loss, key))
 
 
 @torch.no_grad()
 def marked_value(loss: Tensor, key: Hashable) -> Tensor | None:
     """`loss` with each marked term replaced by its value and the others left out, if any is marked."""
-    total = None
-    for value, path in _terms(loss.grad_fn, loss.output_nr, key, ()):
-        term = value().to(loss.device)
-        if path:
-            factor = torch.ones_like(loss)
-            for node, place in path:
-                factors: Any = node(factor)
-                factor = factors[place] if isinstance(factors, tuple) else factors
-            term = term * factor.sum().to(loss.device)
-        total = term if total is None else total + term
-    return total
+    terms = []
+    factors: dict[_Output, Tensor] = {}
+    for (node, output), inputs in reversed(_routes(loss, key).items()):
+        factor = factors.pop((node, output), None)
+        if not inputs:
+            value = node.metadata[key, output]().to(loss.device)
+            terms.append(value if factor is None else value * factor.sum().to(loss.device))
+            continue
+        passed = node(torch.ones_like(loss) if factor is None else factor)
+        for place, source in inputs:
+            part = passed[place] if isinstance(passed, tuple) else passed
+            part = part.sum_to_size(source[0]._input_metadata[source[1]].shape)
+            factors[source] = factors[source] + part if source in factors else part
+    return sum(terms[1:], terms[0]) if terms else None
 
 
-def _terms(node: Any, output: int, key: Hashable, path: _Path) -> Iterator[tuple[Value, _Path]]:
-    if node is None or len(path) > _DEPTH:
-        return
-    if (key, output) in node.metadata:
-        yield node.metadata[key, output], path
-        return
+def _routes(loss: Tensor, key: Hashable) -> dict[_Output, _Inputs]:
+    """The operations between the marked terms and `loss`, each after its inputs. A marked term has none."""
+    routes: dict[_Output, _Inputs] = {}
+    seen: set[_Output] = set()
+    waiting: list[tuple[_Output, _Inputs | None]] = [((loss.grad_fn, loss.output_nr), None)]
+    while waiting:
+        output, inputs = waiting.pop()
+        if inputs is not None:
+            if leading := [edge for edge in inputs if edge[1] in routes]:
+                routes[output] = leading
+        elif output not in seen and (node := output[0]) is not None:
+            seen.add(output)
+            if (key, output[1]) in node.metadata:
+                routes[output] = []
+            elif inputs := _linear_inputs(node):
+                waiting += [(output, inputs), *((source, None) for _, source in inputs)]
+    return routes
+
+
+def _linear_inputs(node: Any) -> _Inputs:
     if not (match := _LINEAR.fullmatch(node.name())):
-        return
-    inputs = [(place, *edge) for place, edge in enumerate(node.next_functions) if edge[0] is not None]
-    if (match[1] == "Mul" and len(inputs) > 1) or (match[1] == "Div" and inputs[-1][0] > 0):
-        return
-    for place, source, source_output in inputs:
-        yield from _terms(source, source_output, key, (*path, (node, place)))
+        return []
+    inputs = [(place, edge) for place, edge in enumerate(node.next_functions) if edge[0] is not None]
+    product = match[1] == "Mul" and len(inputs) > 1
+    return [] if product or (match[1] == "Div" and inputs[-1][0] > 0) else inputs

@@ -15,17 +15,17 @@ def install(module: ModuleType) -> None:
     HOST.patch(getattr(module, "ZeroRedundancyOptimizer", module), "_init_local_optimizer", _init_local)
 
 
-def _init_local(original: Callable[..., None], outer: Any) -> None:
+def _init_local(original: Callable[..., None], outer: Any, *args: Any, **kwargs: Any) -> None:
     kind = getattr(outer, "_optim_constructor", None)
     if not (isinstance(kind, type) and issubclass(kind, PolyakOptimizer)):
-        return original(outer)
+        return original(outer, *args, **kwargs)
     HOST.require(outer, "_optim_defaults", "_partition_parameters")
     # It has copied every keyword into the groups, where a Teacher would be saved with them.
     outer._optim_defaults = dict(outer._optim_defaults)
     for group in [outer.defaults, *outer.param_groups, *outer._partition_parameters()[outer.rank]]:
         for name in PolyakOptimizer.OWN_OPTIONS:
             group.pop(name, None)
-    original(outer)
+    original(outer, *args, **kwargs)
     inner = outer.optim
     inner.process_group = outer.process_group
     inner.sole_holder = True

@@ -1,6 +1,7 @@
 """The loss that a model returns when it is given labels."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -32,13 +33,23 @@ def divides_by_items(model: Module, batch: Batch) -> bool:
     for name in ("labels", "shift_labels"):
         if isinstance(labels := probe.get(name), Tensor):
             probe[name] = labels.masked_fill(labels == IGNORED, 0)  # a mean of nothing is NaN too
+    with evaluating(model), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        loss = own_loss(model(**probe), probe)
+    return loss is not None and bool(loss.isnan().any())
+
+
+@contextmanager
+def evaluating(model: Module) -> Iterator[None]:
+    """Evaluation mode. Afterwards each module has its mode back, and what was trainable is again."""
     modes = {module: module.training for module in model.modules()}
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    for module in modes:
+        module.training = False
     try:
-        for module in modes:
-            module.training = False
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            loss = own_loss(model(**probe), probe)
+        yield
     finally:
         for module, training in modes.items():
             module.training = training
-    return loss is not None and bool(loss.isnan().any())
+        for parameter in trainable:
+            if not parameter.requires_grad:
+                parameter.requires_grad_()

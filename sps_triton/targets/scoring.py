@@ -16,6 +16,7 @@ from torch.nn import Module
 
 from . import examples
 from .column import DEFAULT_NAME, FORMAT, WIDTH, Column, records
+from .own_loss import evaluating
 from .parts import Block, Parts
 from .teacher import Teacher
 from .vocabulary import Vocabulary
@@ -46,6 +47,10 @@ def score(
         shard: (i, n) does the i-th of n shares, from 0. Whichever finishes last writes the output.
         tokenizer: the one that made `dataset`, so that a teacher with another is refused before the work.
     """
+    if isinstance(teacher, Module):
+        with evaluating(teacher):  # it may be trained next
+            options: Any = {"batch_tokens": batch_tokens, "devices": devices, "shard": shard, "tokenizer": tokenizer}
+            return score(dataset, Teacher(teacher), output, column=column, **options)
     teacher = teacher if isinstance(teacher, Teacher) else Teacher(teacher)
     splits = _splits(dataset, Column(column).name)
     if not 0 <= shard[0] < shard[1]:

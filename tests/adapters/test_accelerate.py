@@ -1,5 +1,7 @@
 """A plain Accelerate loop in one process."""
 
+from functools import reduce
+
 import pytest
 import torch
 from accelerate import Accelerator
@@ -63,6 +65,9 @@ def in_place(loss):
         (in_place, 0.25),
         (lambda loss: loss * torch.tensor(3.0) / 2, 1.5),
         (lambda loss: (loss.double() + loss.square()).mean(), 1),
+        (lambda loss: sum([loss] * 2000), 2000),
+        (lambda loss: reduce(lambda x, _: x / 2 + x / 2, range(100), loss), 1),
+        (lambda loss: (loss * torch.tensor([1.0, 2.0])).mean() + loss, 2.5),
         (lambda loss: torch.stack([loss, loss]).sum(), 2),
     ],
 )

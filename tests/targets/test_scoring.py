@@ -41,6 +41,13 @@ def test_each_example_gets_its_own_sum_whatever_the_batches(kind, tokens):
     assert_scored(score(Dataset.from_list(language.rows(7)), network, batch_tokens=tokens), network)
 
 
+def test_a_model_that_scored_can_be_trained_next():
+    network = language.model(attention_dropout=0.5).train()
+    scored = score(Dataset.from_list(language.rows(3)), network)
+    assert network.training and all(parameter.requires_grad for parameter in network.parameters())
+    assert_scored(scored, network.eval())
+
+
 def test_labels_default_to_the_unmasked_tokens():
     rows = [{"input_ids": row["input_ids"]} for row in language.rows(5)]
     plain = score(Dataset.from_list(rows), language.teacher())

@@ -70,7 +70,7 @@ def _contested(accelerator: Any) -> bool:
     return len(set(accelerator._optimizers)) > 1 or len(_modules.get(accelerator, ())) > 1
 
 
-def _backward(original: Callable[..., None], accelerator: Any, loss: Tensor, **kwargs: Any) -> None:
+def _backward(original: Callable[..., None], accelerator: Any, loss: Tensor, *args: Any, **kwargs: Any) -> None:
     optimizers = _optimizers(accelerator)
     if optimizers and _contested(accelerator):
         optimizers = reach.reached(optimizers, loss)
@@ -80,16 +80,16 @@ def _backward(original: Callable[..., None], accelerator: Any, loss: Tensor, **k
         if divisor > 1:
             window.divide_next_target(divisor)
         window.add(loss if divisor == 1 else loss.detach() / divisor)
-    return original(accelerator, loss, **kwargs)
+    return original(accelerator, loss, *args, **kwargs)
 
 
-def _prepare_deepspeed(original: Callable[..., Any], accelerator: Any, *args: Any) -> Any:
+def _prepare_deepspeed(original: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     config = getattr(accelerator.deepspeed_plugin, "deepspeed_config", {})
     if deepspeed_auto.names_ours(config):
         deepspeed_auto.use_our_defaults(config)
-    return original(accelerator, *args)
+    return original(accelerator, *args, **kwargs)
 
 
-def _keep_ours(original: Callable[..., Any], optimizer: Any) -> Any:
+def _keep_ours(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     """With offload, Accelerate swaps any optimizer for DeepSpeed's CPU Adam."""
-    return optimizer if isinstance(optimizer, PolyakOptimizer) else original(optimizer)
+    return optimizer if isinstance(optimizer, PolyakOptimizer) else original(optimizer, *args, **kwargs)

@@ -13,9 +13,9 @@ from torch.nn import Module
 from ...optim import PolyakOptimizer, find_optimizer
 from ...targets import Column, LossSource, Teacher, from_config
 from ...targets.source import ITEMS, Batch
-from .. import deepspeed_auto, loss_graph, students
+from .. import loss_graph, students
 from ..accelerate import compute_dtype
-from .deepspeed import config_of
+from .deepspeed import our_options
 
 
 class _ColumnCollator:
@@ -40,9 +40,7 @@ def _target(trainer: Any) -> Any:
     """The optimizer's target, also before DeepSpeed has built it from the config."""
     if (optimizer := find_optimizer(trainer)) is not None:
         return optimizer.target
-    if trainer.is_deepspeed_enabled and deepspeed_auto.names_ours(config := config_of(trainer)):
-        return from_config(config["optimizer"].get("params", {}).get("target"))
-    return None
+    return from_config((our_options(trainer) or {}).get("target"))
 
 
 @contextmanager

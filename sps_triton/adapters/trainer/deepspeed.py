@@ -2,7 +2,6 @@
 
 import copy
 import warnings
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,8 +16,6 @@ from .schedule import as_multipliers
 # The Trainer insists that these equal its arguments for AdamW.
 _UNRELATED = ("- ds optimizer.params.", "- ds scheduler.params.warmup_max_lr")
 
-# Each Trainer's optimizer, and what it was made of before DeepSpeed put flat partitions into its groups.
-_given: weakref.WeakKeyDictionary[Any, tuple[PolyakOptimizer, dict[str, Any]]] = weakref.WeakKeyDictionary()
 
 
 def install(module: ModuleType) -> None:
@@ -26,8 +23,11 @@ def install(module: ModuleType) -> None:
     HOST.patch(module, "deepspeed_optim_sched", _optim_sched)
 
 
-def config_of(trainer: Any) -> dict[str, Any]:
-    return trainer.accelerator.state.deepspeed_plugin.hf_ds_config.config
+def our_options(trainer: Any) -> dict[str, Any] | None:
+    """The `optimizer.params` of the Trainer's DeepSpeed config, if that names a Polyak optimizer."""
+    plugin = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
+    config = getattr(plugin, "deepspeed_config", {})
+    return config["optimizer"].get("params", {}) if deepspeed_auto.names_ours(config) else None
 
 
 def _without_unrelated(mismatches: list[str]) -> list[str]:
@@ -35,7 +35,7 @@ def _without_unrelated(mismatches: list[str]) -> list[str]:
 
 
 def _config_process(original: Callable[..., None], holder: Any, *args: Any, **kwargs: Any) -> None:
-    ours = deepspeed_auto.names_ours(holder.config)
+    ours = deepspeed_auto.names_ours(getattr(holder, "config", {}))
     if ours:
         deepspeed_auto.use_our_defaults(holder.config)
     original(holder, *args, **kwargs)
@@ -66,8 +66,9 @@ def keeping(trainer: Any, optimizer: PolyakOptimizer) -> Iterator[None]:
     if "params" in (schedule := config.get("scheduler", {})):
         peak = optimizer.defaults["lr"]
         schedule["params"] = as_multipliers(schedule["params"], trainer.args.learning_rate, peak)
+    # DeepSpeed is about to put flat partitions into the groups.
     made_of = {**optimizer.__getstate__(), "param_groups": _copied(optimizer.param_groups), "state": None}
-    _given[trainer] = optimizer, made_of
+    trainer._polyak_given = optimizer, made_of
     holder.config = plugin.deepspeed_config = config
     holder.mismatches = _without_unrelated(holder.mismatches)
     try:
@@ -82,15 +83,15 @@ def _copied(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _optim_sched(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """`deepspeed_init` has just dropped the Trainer's optimizer, and this call would make an AdamW."""
-    if trainer in _given:
-        trainer.optimizer = _given[trainer][0]
+    if given := vars(trainer).get("_polyak_given"):
+        trainer.optimizer = given[0]
     return original(trainer, *args, **kwargs)
 
 
 def start_afresh(trainer: Any) -> None:
     """Each `train()` builds a new engine, and as with AdamW that gets a new optimizer."""
-    if trainer in _given:
-        used, made_of = _given.pop(trainer)
+    if given := vars(trainer).pop("_polyak_given", None):
+        used, made_of = given
         if find_optimizer(trainer) is used:
             trainer.optimizer = type(used).__new__(type(used))
             trainer.optimizer.__setstate__({**made_of, "state": defaultdict(dict)})

@@ -76,7 +76,8 @@ def follow_fsdp1(
     else:
         raise ValueError(
             "FSDP has flattened the parameters, so the optimizer's groups cannot be kept: set "
-            "use_orig_params to true, or give the optimizer all of model.parameters() as one group."
+            "use_orig_params to true, or give the optimizer all of model.parameters() as one group, and "
+            "any weight_decay itself."
         )
 
 

@@ -15,10 +15,10 @@ def as_multipliers(options: Mapping[str, Any], learning_rate: float, peak: float
     def moved(name: str, rate: Any) -> Any:
         if isinstance(rate, list | tuple):
             return [moved(name, one) for one in rate]
-        adams = isinstance(rate, int | float) and rate <= (SMALLEST_LR if "max" in name else learning_rate)
+        adams = isinstance(rate, int | float) and rate <= max(learning_rate, SMALLEST_LR * ("max" in name))
         return rate / learning_rate * peak if adams else rate
 
-    if not 0 < learning_rate < SMALLEST_LR:
+    if learning_rate <= 0:
         return dict(options)
     return {name: moved(name, value) if name in _RATES else value for name, value in options.items()}
 

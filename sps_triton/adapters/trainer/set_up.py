@@ -1,24 +1,18 @@
 """Keeps the Trainer from refusing our optimizer under FSDP, and from replacing it under DeepSpeed."""
 
 import warnings
-import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from torch import Tensor
-
 from ...optim import PolyakOptimizer, find_optimizer
 from ...optim.options import refuse_adam_lr
-from .. import deepspeed_auto
 from . import deepspeed, groups
 from .host import HOST
 
 _ADAMS_ARGUMENTS = ("learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon")
 
 _chosen: tuple[type[PolyakOptimizer], dict[str, Any]] | None = None
-# For a Trainer that is about to wrap its model in FSDP1: the parameters' names, and whether they are all.
-_before_fsdp1: weakref.WeakKeyDictionary[Any, tuple[dict[Tensor, str], bool]] = weakref.WeakKeyDictionary()
 
 
 def use_optimizer(kind: type[PolyakOptimizer] | None, /, **options: Any) -> None:
@@ -33,7 +27,7 @@ def _factory(trainer: Any) -> tuple[Callable[..., PolyakOptimizer], dict[str, An
     return factory if ours else None
 
 
-def validate_args(original: Callable[..., None], trainer: Any) -> None:
+def validate_args(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
     if _chosen is not None:
         if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
             raise ValueError(
@@ -42,12 +36,12 @@ def validate_args(original: Callable[..., None], trainer: Any) -> None:
             )
         trainer.optimizer_cls_and_kwargs = _chosen
     if find_optimizer(trainer) is None and _factory(trainer) is None:
-        return original(trainer)
+        return original(trainer, *args, **kwargs)
     HOST.require(trainer, "is_fsdp_enabled", "is_deepspeed_enabled")
     # The Trainer refuses optimizers= under FSDP because wrapping replaces the parameters. Ours follows them.
     sharded, trainer.is_fsdp_enabled = trainer.is_fsdp_enabled, False
     try:
-        return original(trainer)
+        return original(trainer, *args, **kwargs)
     finally:
         trainer.is_fsdp_enabled = sharded
 
@@ -64,7 +58,7 @@ def training_loop(original: Callable[..., Any], trainer: Any, *args: Any, **kwar
 def prepare_for_training(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
     optimizer = find_optimizer(trainer)
     if optimizer is None:
-        if trainer.is_deepspeed_enabled and deepspeed_auto.names_ours(deepspeed.config_of(trainer)):
+        if deepspeed.our_options(trainer) is not None:
             HOST.require()
         return original(trainer, *args, **kwargs)
     HOST.require(trainer, "_created_lr_scheduler")
@@ -78,6 +72,7 @@ def prepare_for_training(original: Callable[..., Any], trainer: Any, *args: Any,
             f"{type(trainer).__name__} replaced {optimizer.name} by an optimizer of its own: let its "
             "create_optimizer keep self.optimizer when that is set."
         )
+    _follow_fsdp1(trainer, trainer.model)  # a subclass's create_optimizer need not call the stock one
     return result
 
 
@@ -97,13 +92,17 @@ def _fit(trainer: Any, optimizer: PolyakOptimizer) -> None:
         groups.drop_frozen(optimizer, keep_empty_groups=trainer.lr_scheduler is not None)
     if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version == 1:
         names = groups.names(optimizer, model)
-        _before_fsdp1[trainer] = names, all(p in names for p in model.parameters() if p.requires_grad)
+        trainer._polyak_names = names, all(p in names for p in model.parameters() if p.requires_grad)
     groups.apply_weight_decay(trainer, optimizer, model)
 
 
 def create_optimizer(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """Under FSDP1 the Trainer calls this with the wrapped model."""
-    if args and trainer in _before_fsdp1:
-        names, complete = _before_fsdp1.pop(trainer)
-        groups.follow_fsdp1(trainer.optimizer, names, args[0], complete)
+    if args:
+        _follow_fsdp1(trainer, args[0])
     return original(trainer, *args, **kwargs)
+
+
+def _follow_fsdp1(trainer: Any, wrapped: Any) -> None:
+    if (before := vars(trainer).pop("_polyak_names", None)) and (optimizer := find_optimizer(trainer)):
+        groups.follow_fsdp1(optimizer, before[0], wrapped, before[1])
