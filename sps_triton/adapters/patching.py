@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
 
@@ -51,6 +52,20 @@ class Host:
                 f"sps-triton needs to get the step size right: use {self.package} {self.tested}, or update "
                 "sps-triton."
             )
+
+
+@contextmanager
+def shadowed(instance: Any, **attributes: Any) -> Iterator[None]:
+    """Give `instance` other attributes or methods for a while."""
+    own = vars(instance)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
 
 
 def _qualified(owner: Any, name: str) -> str:

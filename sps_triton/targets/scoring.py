@@ -49,7 +49,12 @@ def score(
     """
     if isinstance(teacher, Module):
         with evaluating(teacher):  # it may be trained next
-            options: Any = {"batch_tokens": batch_tokens, "devices": devices, "shard": shard, "tokenizer": tokenizer}
+            options: Any = {
+                "batch_tokens": batch_tokens,
+                "devices": devices,
+                "shard": shard,
+                "tokenizer": tokenizer,
+            }
             return score(dataset, Teacher(teacher), output, column=column, **options)
     teacher = teacher if isinstance(teacher, Teacher) else Teacher(teacher)
     splits = _splits(dataset, Column(column).name)

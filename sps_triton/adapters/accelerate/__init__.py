@@ -70,7 +70,9 @@ def _contested(accelerator: Any) -> bool:
     return len(set(accelerator._optimizers)) > 1 or len(_modules.get(accelerator, ())) > 1
 
 
-def _backward(original: Callable[..., None], accelerator: Any, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+def _backward(
+    original: Callable[..., None], accelerator: Any, loss: Tensor, *args: Any, **kwargs: Any
+) -> None:
     optimizers = _optimizers(accelerator)
     if optimizers and _contested(accelerator):
         optimizers = reach.reached(optimizers, loss)

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ...backends.interface import Shards
 from ...optim import PolyakOptimizer
-from .host import HOST, nothing, shadowed
+from ..patching import shadowed
+from .host import HOST, nothing
 from .partition import Partition
 from .topology import Piece, Topology, held_by_stage_3
 

@@ -1,8 +1,8 @@
 """Gives each of the Trainer's micro-batches its target."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from ...targets import Column, LossSource, Teacher, from_config
 from ...targets.source import ITEMS, Batch
 from .. import loss_graph, students
 from ..accelerate import compute_dtype
+from ..patching import shadowed
 from .deepspeed import our_options
 
 
@@ -43,16 +44,6 @@ def _target(trainer: Any) -> Any:
     return from_config((our_options(trainer) or {}).get("target"))
 
 
-@contextmanager
-def _shadowed(owner: Any, name: str, value: Any) -> Iterator[None]:
-    own, before = name in vars(owner), getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before) if own else delattr(owner, name)
-
-
 def get_dataloader(
     original: Callable[..., Any], trainer: Any, dataset: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -65,9 +56,9 @@ def get_dataloader(
     if training and isinstance(present, list) and column.name not in present and not transformed:
         raise column.missing("the training set", present)
     trainer._set_signature_columns_if_needed()
-    with (
-        _shadowed(trainer, "_signature_columns", [*trainer._signature_columns, column.name]),
-        _shadowed(trainer, "data_collator", _ColumnCollator(trainer.data_collator, column, training)),
+    collator = _ColumnCollator(trainer.data_collator, column, training)
+    with shadowed(
+        trainer, _signature_columns=[*trainer._signature_columns, column.name], data_collator=collator
     ):
         return original(trainer, dataset, *args, **kwargs)
 
@@ -89,7 +80,7 @@ def training_step(
     inputs = inputs if student is None else copy.copy(inputs)
     compute_loss = partial(_compute_loss, trainer.compute_loss, trainer, optimizer, student)
     with (
-        _shadowed(trainer, "compute_loss", compute_loss),
+        shadowed(trainer, compute_loss=compute_loss),
         student.columns_aside(inputs) if student else nullcontext(),
     ):
         return original(trainer, model, inputs, *args, **kwargs)

@@ -10,12 +10,12 @@ from typing import Any
 
 from ...optim import PolyakOptimizer, find_optimizer
 from .. import deepspeed_auto
+from ..patching import shadowed
 from .host import HOST
 from .schedule import as_multipliers
 
 # The Trainer insists that these equal its arguments for AdamW.
 _UNRELATED = ("- ds optimizer.params.", "- ds scheduler.params.warmup_max_lr")
-
 
 
 def install(module: ModuleType) -> None:
@@ -51,7 +51,6 @@ def keeping(trainer: Any, optimizer: PolyakOptimizer) -> Iterator[None]:
     """
     plugin = trainer.accelerator.state.deepspeed_plugin
     holder = plugin.hf_ds_config
-    before = holder.config, holder.mismatches, plugin.deepspeed_config
     config = copy.deepcopy(holder.config)
     if deepspeed_auto.names_ours(config):
         raise ValueError(
@@ -69,12 +68,9 @@ def keeping(trainer: Any, optimizer: PolyakOptimizer) -> Iterator[None]:
     # DeepSpeed is about to put flat partitions into the groups.
     made_of = {**optimizer.__getstate__(), "param_groups": _copied(optimizer.param_groups), "state": None}
     trainer._polyak_given = optimizer, made_of
-    holder.config = plugin.deepspeed_config = config
-    holder.mismatches = _without_unrelated(holder.mismatches)
-    try:
+    mismatches = _without_unrelated(holder.mismatches)
+    with shadowed(holder, config=config, mismatches=mismatches), shadowed(plugin, deepspeed_config=config):
         yield
-    finally:
-        holder.config, holder.mismatches, plugin.deepspeed_config = before
 
 
 def _copied(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...optim import find_optimizer
 from ...optim.options import SMALLEST_LR
+from ..patching import shadowed
 
 _RATES = ("min_lr", "max_lr", "lr_end", "warmup_min_lr", "warmup_max_lr")
 
@@ -27,10 +28,8 @@ def create_scheduler(
     original: Callable[..., Any], trainer: Any, num_training_steps: int, optimizer: Any = None
 ) -> Any:
     ours, args = find_optimizer(optimizer or trainer), trainer.args
-    given = args.lr_scheduler_kwargs
-    if ours is not None and given:
-        args.lr_scheduler_kwargs = as_multipliers(given, args.learning_rate, ours.defaults["lr"])
-    try:
+    if ours is None or not args.lr_scheduler_kwargs:
         return original(trainer, num_training_steps, optimizer)
-    finally:
-        args.lr_scheduler_kwargs = given
+    options = as_multipliers(args.lr_scheduler_kwargs, args.learning_rate, ours.defaults["lr"])
+    with shadowed(args, lr_scheduler_kwargs=options):
+        return original(trainer, num_training_steps, optimizer)

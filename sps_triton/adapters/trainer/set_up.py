@@ -7,6 +7,7 @@ from typing import Any
 
 from ...optim import PolyakOptimizer, find_optimizer
 from ...optim.options import refuse_adam_lr
+from ..patching import shadowed
 from . import deepspeed, groups
 from .host import HOST
 
@@ -39,11 +40,8 @@ def validate_args(original: Callable[..., None], trainer: Any, *args: Any, **kwa
         return original(trainer, *args, **kwargs)
     HOST.require(trainer, "is_fsdp_enabled", "is_deepspeed_enabled")
     # The Trainer refuses optimizers= under FSDP because wrapping replaces the parameters. Ours follows them.
-    sharded, trainer.is_fsdp_enabled = trainer.is_fsdp_enabled, False
-    try:
+    with shadowed(trainer, is_fsdp_enabled=False):
         return original(trainer, *args, **kwargs)
-    finally:
-        trainer.is_fsdp_enabled = sharded
 
 
 def training_loop(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
