@@ -1,4 +1,4 @@
-"""The versions of DeepSpeed that the adapter knows, and the means of changing one engine's behaviour."""
+"""The versions of DeepSpeed that the adapter knows."""
 
 from typing import Any
 

@@ -89,7 +89,8 @@ def start_afresh(trainer: Any) -> None:
     if given := vars(trainer).pop("_polyak_given", None):
         used, made_of = given
         if find_optimizer(trainer) is used:
-            trainer.optimizer = type(used).__new__(type(used))
+            kind: Any = type(used)
+            trainer.optimizer = kind.__new__(kind)
             trainer.optimizer.__setstate__({**made_of, "state": defaultdict(dict)})
     elif find_optimizer(trainer.optimizer) not in (None, trainer.optimizer) and trainer.is_deepspeed_enabled:
         trainer.optimizer = None  # it came from the config, and will again
