@@ -95,7 +95,7 @@ def train(engine: Any, corpus: Corpus, arguments: argparse.Namespace) -> None:
             engine.backward(engine(batch, labels=batch).loss)
             engine.step()
 
-        if step == 1 or step % max(1, steps // 12) == 0:
+        if step % max(1, steps // 12) == 0:
             stats = sps_triton.stats(engine)
             report(f"step {step:5}/{steps}  loss {stats['loss']:.3f}  step size {stats['step_size']:.2e}")
         if output:

@@ -225,11 +225,15 @@ class Stage1And2(Flat):
     def fragments(self) -> Sequence[Sequence[Tensor]]:
         return self._zero_fragments(self.wrapper.cpu_offload)
 
+    @property
+    def _tracks_offloads(self) -> bool:
+        """Whether this version knows which of the gradients on the host belong to the present step."""
+        return hasattr(self.wrapper, "_offload_accumulated_param_ids")
+
     def starts_again(self) -> bool:
         wrapper = self.wrapper
         if wrapper.cpu_offload:
-            always_adds = hasattr(wrapper, "_offload_accumulated_param_ids")
-            return wrapper.gradient_accumulation_steps == 1 and not always_adds
+            return wrapper.gradient_accumulation_steps == 1 and not self._tracks_offloads
         # A buffer that goes on accumulating is a subclass of list, or is kept in `all_grad_tensors`.
         return type(wrapper.averaged_gradients.get(0)) is list and wrapper.all_grad_tensors.get(0, ()) is None
 
@@ -239,6 +243,10 @@ class Stage1And2(Flat):
             # The wrapper would copy the gradient into a flat fp32 tensor, so it gets one that has no memory.
             for i, master in enumerate(self.masters):
                 wrapper.averaged_gradients[i] = [master.new_empty(()).expand_as(master)]
+        elif not self._tracks_offloads:
+            # Or a parameter that the next step does not use would keep this step's gradient.
+            sums = wrapper.accumulated_grads_in_cpu
+            torch._foreach_zero_([*(master.grad for master in self.masters), *sums.values()])
         with shadowed(
             wrapper,
             check_grad_overflow=True,

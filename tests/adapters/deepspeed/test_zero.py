@@ -240,6 +240,7 @@ def test_a_step_only_copies_and_gathers_weights_beside_the_kernels(results, name
         "_allgather_base_",
         "allgather_",
         "zero_",
+        "_foreach_zero_",
         "new_empty",
         "is_pinned",
     }
