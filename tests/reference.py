@@ -16,28 +16,38 @@ class Tracked:
     rise: float = 0.0
     depth: float = 0.0
     peak: float = 0.0
+    age: int = 0
+    outliers: int = 0
 
-    def observe(self, gap, t):
+    def observe(self, gap):
+        if self.age and (self.now or self.fall or self.rise):
+            below, above = (max(k * self.fall, k * self.rise, abs(self.now) / self.age) for k in (4, 20))
+            self.outliers = self.outliers + 1 if gap > self.now + above else 0
+            if self.outliers == 8:
+                self.age = self.outliers = 0
+            else:
+                gap = sorted([self.now - below, gap, self.now + above])[1]
+        t = self.age = self.age + 1
         if t == 1:
-            self.now = self.old = gap
-        if limit := max(20 * self.fall, 20 * self.rise, abs(self.now) / t):
-            gap = sorted([self.now - limit, gap, self.now + limit])[1]
+            self.now, self.old, self.fall, self.rise = gap, gap, 0.0, 0.0
         self.depth = max(self.depth, -gap)
         self.fall += 4 / (t + 3) * (max(self.old - gap, self.now - gap, 0) - self.fall)
         self.rise += 4 / (t + 3) * (max(gap - self.now, 0) - self.rise)
         self.now += 16 / (t + 15) * (gap - self.now)
         self.old += 2 / (t + 1) * (gap - self.old)
 
-    def step_size(self, f, gap, t, norm, mean_norm, momentum, unit):
-        self.observe(gap, t)
+    def mean_norm(self, mean, norm):
+        if self.age == 1:
+            return norm
+        return mean + 4 / (self.age + 3) * (min(norm, 100 * mean or norm) - mean)
+
+    def step_size(self, f, gap, norm, mean_norm, momentum, unit):
         gain = 1 / (1 - min(momentum, 0.9))
-        reach = 4 * gain**0.5 * min(self.fall, 2 * self.rise + t / 100 * self.fall)
-        limit = gain * max(
-            gap + sorted([0, 4 * (self.old - 2 * self.now - self.rise), 20 * self.depth])[1], 0
-        )
+        reach = 4 * gain**0.5 * min(self.fall, 2 * self.rise + self.age / 100 * self.fall)
+        lowering = sorted([0, 4 * (self.old - 2 * self.now - self.rise), 20 * self.depth])[1]
         self.peak = max(self.peak, abs(f))
-        start = min(divide(0.01 * self.peak, norm), divide(1e-4, unit)) / t
-        return max(start, min(divide(reach, max(norm, mean_norm)), divide(limit, norm)))
+        least = min(divide(0.1 * self.peak, norm), divide(1e-3, unit)) / self.age
+        return max(least, min(divide(reach, max(norm, mean_norm)), divide(gain * (gap + lowering), norm)))
 
 
 def divide(a, b):
@@ -96,14 +106,15 @@ class Reference:
             weights += g[i].numel() * (group["lr"] > 0)
 
         if self.safeguard:
-            self.mean_norm += 4 / (t + 3) * (min(norm, 100 * self.mean_norm or norm) - self.mean_norm)
+            self.tracked.observe(f - target)
+            self.mean_norm = self.tracked.mean_norm(self.mean_norm, norm)
         else:
             self.mean_norm += max(0.05, 1 / t) * (norm - self.mean_norm)
         unit = 1 if adam else math.sqrt(divide(self.mean_norm, weights))
         if self.safeguard:
             momentum = self.momentum(self.groups[0])
             momentum = 0 if momentum == "average" else momentum
-            polyak = self.tracked.step_size(f, f - target, t, norm, self.mean_norm, momentum, unit)
+            polyak = self.tracked.step_size(f, f - target, norm, self.mean_norm, momentum, unit)
         else:
             polyak = divide(max(f - target + inner, 0), norm)
         polyak = min(self.max_step, polyak) * (min(1, t / self.warmup_steps) if self.warmup_steps else 1)

@@ -38,6 +38,8 @@ from .tracked import least_step, track_gap, track_norm, tracked_step
     LAST_GRAD_NORM,
     LAST_STEP_SIZE,
     MEAN_NORM,  # N̄
+    AGE,  # the steps that the next means cover
+    JUMP,  # outliers in a row
     NOW,  # a recent mean of the gap
     OLD,  # a longer one
     FALL,  # how far batches have been below those means
@@ -49,7 +51,7 @@ from .tracked import least_step, track_gap, track_norm, tracked_step
     DECAY_SCALE,
     TARGET_CHANGE,  # what FUVAL adds to the target of each sample in the batch
     TRACKER_WIDTH,
-) = range(20)
+) = range(22)
 STORED = SKIP_RUN
 
 # The update multiplies in fp32, so a step size past its range counts as not finite.
@@ -99,16 +101,16 @@ def decide(sums: Buffer, settings: Buffer, tracker: Buffer) -> None:
     gap = f - target
     safeguard = load(settings, SAFEGUARD) != 0
 
+    age, jump, history = track_gap(gap, load(tracker, AGE), load(tracker, JUMP), gap_history(tracker))
     mean_norm = load(tracker, MEAN_NORM)
     recent_norm = mean_norm + (norm - mean_norm) / minimum(t, 20.0)
-    mean_norm = where(safeguard, track_norm(norm, t, mean_norm), recent_norm)
+    mean_norm = where(safeguard, track_norm(norm, age, mean_norm), recent_norm)
     gradient_size = sqrt(ratio(mean_norm, load(sums, WEIGHTS)))
     direction_size = where(load(settings, SCALED_DECAY) != 0, gradient_size, 1.0)  # of one element of g/D
 
-    history = track_gap(gap, t, gap_history(tracker))
     peak_loss = maximum(load(tracker, PEAK_LOSS), magnitude(f))
-    tracked = tracked_step(gap, t, history, norm, mean_norm, load(settings, FIRST_GROUP + MOMENTUM))
-    tracked = maximum(tracked, least_step(peak_loss, t, norm, direction_size))
+    tracked = tracked_step(gap, age, history, norm, mean_norm, load(settings, FIRST_GROUP + MOMENTUM))
+    tracked = maximum(tracked, least_step(peak_loss, age, norm, direction_size))
 
     slack = load(settings, SLACK)
     damping = load(settings, DAMPING)
@@ -131,6 +133,8 @@ def decide(sums: Buffer, settings: Buffer, tracker: Buffer) -> None:
     keep(tracker, LAST_GRAD_NORM, accepted, sqrt(squares))
     keep(tracker, LAST_STEP_SIZE, accepted, step_size)
     keep(tracker, MEAN_NORM, accepted, mean_norm)
+    keep(tracker, AGE, accepted, age)
+    keep(tracker, JUMP, accepted, jump)
     keep(tracker, NOW, accepted, now)
     keep(tracker, OLD, accepted, old)
     keep(tracker, FALL, accepted, fall)

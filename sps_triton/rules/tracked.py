@@ -14,25 +14,35 @@ from .scalars import magnitude, maximum, minimum, ratio
 
 def follow(mean: Value, value: Value, t: Value, parts: Value) -> Value:
     """A running mean over about the last 1/`parts` of the `t` steps. At the first step it is `value`."""
-    return mean + (value - mean) * parts / (t + parts - 1)
+    return where(t > 1, mean + (value - mean) * parts / (t + parts - 1), value)
 
 
-def track_gap(gap: Value, t: Value, history: Value) -> Value:
-    """The gap's recent and long-run means, how far batches fall below and rise above them, and its low."""
+def track_gap(gap: Value, t: Value, jump: Value, history: Value) -> Value:
+    """Add this step's gap to the history, which had `t` steps and ended with `jump` outliers in a row.
+
+    The history is the gap's recent and long-run means, how far batches fall below and rise above them, and
+    its lowest value. Returns `t`, `jump` and the history after this step.
+    """
     now, old, fall, rise, lowest = history
-    now = where(t == 1, gap, now)
-    # One wild loss must not pass for progress when it ends. A lasting jump soon widens the limit.
-    limit = maximum(20 * maximum(fall, rise), magnitude(now) / t)
-    gap = where(limit > 0, minimum(maximum(gap, now - limit), now + limit), gap)
-    # After such a jump `old` is out of date, so a fall counts from the higher mean.
-    fall = follow(fall, where(t == 1, 0.0, maximum(maximum(old, now) - gap, 0.0)), t, 4)
+    # A wild loss must not pass for progress. Falls have the tighter limit, as they lengthen the step.
+    usual, least = maximum(fall, rise), ratio(magnitude(now), t)
+    low, high = now - maximum(4 * usual, least), now + maximum(20 * usual, least)
+    known = high > low
+    # Eight in a row are no outliers: the problem has changed, so the history starts again.
+    jump = where(known & (gap > high), jump + 1, 0.0)
+    first = (t == 0) | (jump == 8)
+    t, jump = where(first, 1.0, t + 1), where(first, 0.0, jump)
+    gap = where(known & (t > 1), minimum(maximum(gap, low), high), gap)
+
+    now, old = where(first, gap, now), where(first, gap, old)
+    fall = follow(fall, maximum(maximum(old, now) - gap, 0.0), t, 4)
     rise = follow(rise, maximum(gap - now, 0.0), t, 4)
-    return follow(now, gap, t, 16), follow(old, gap, t, 2), fall, rise, minimum(lowest, gap)
+    return t, jump, (follow(now, gap, t, 16), follow(old, gap, t, 2), fall, rise, minimum(lowest, gap))
 
 
 def track_norm(norm: Value, t: Value, mean_norm: Value) -> Value:
     """N̄, over the same steps as `fall`: an unstable spell raises both, and so not their ratio."""
-    return follow(mean_norm, where(mean_norm > 0, minimum(norm, 100 * mean_norm), norm), t, 4)
+    return follow(mean_norm, where((mean_norm > 0) & (t > 1), minimum(norm, 100 * mean_norm), norm), t, 4)
 
 
 def tracked_step(gap: Value, t: Value, history: Value, norm: Value, mean_norm: Value, beta: Value) -> Value:
@@ -48,8 +58,8 @@ def tracked_step(gap: Value, t: Value, history: Value, norm: Value, mean_norm: V
 
 
 def least_step(peak_loss: Value, t: Value, norm: Value, direction_size: Value) -> Value:
-    """What moves a loss that has not varied yet: 1% of it, but at most 1e-4 for each weight, over `t`."""
-    return minimum(ratio(peak_loss, 100 * t * norm), ratio(1 / t, 10000 * direction_size))
+    """What moves a loss that has not varied yet: a tenth of it, but at most 0.001 a weight, over `t`."""
+    return minimum(ratio(peak_loss, 10 * t * norm), ratio(1 / t, 1000 * direction_size))
 
 
 def averaging_weight(t: Value) -> Value:

@@ -115,6 +115,7 @@ def test_the_tracked_rule_over_a_rough_loss_curve(place):
     params = parameters((9,), dtype=torch.float64, device=place.device)
     optimizer, reference = with_reference(SPSIMA, params, place.backend, warmup_steps=5)
     curve = [4 / math.sqrt(t) for t in range(1, 16)] + [4000.0, 1.0, -300.0, 0.9, 0.0, -1.0, -2.0, 3.0]
+    curve += [1e9 / t for t in range(50, 62)]  # a jump that lasts
     for loss in curve:
         give_gradients(params, scale=1.0)
         step_both(optimizer, reference, loss, target=0.25)
