@@ -1,16 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
+PINS ?= requirements.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
 .PHONY: train test test-oldest lint gpu bench
 
 # torch goes first, because DeepSpeed's set-up imports it. A GPU build brings the Triton that it was made for.
-$(READY): requirements.txt pyproject.toml
+$(READY): $(PINS) pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint requirements.txt torch
+	$(BIN)/pip install --quiet --constraint $(PINS) torch
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install --quiet triton==3.9.0
-	$(BIN)/pip install --quiet --requirement requirements.txt --editable .
+	$(BIN)/pip install --quiet --requirement $(PINS) --editable .
 	touch $@
 
 # One process for each GPU, or else two on the CPU.
@@ -22,14 +23,12 @@ train: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-# The oldest versions lie in a folder of their own, in front of the others.
-$(VENV)/oldest/.installed: requirements-oldest.txt $(READY)
-	rm -rf $(@D)
-	$(BIN)/pip install --quiet --no-deps --no-build-isolation --target $(@D) --requirement $<
-	touch $@
+build/oldest.txt: requirements-oldest.txt requirements.txt
+	mkdir -p $(@D)
+	awk -F== '!pinned[$$1]++' $^ > $@
 
-test-oldest: $(VENV)/oldest/.installed
-	PYTHONPATH=$(abspath $(<D)) $(MAKE) test
+test-oldest: build/oldest.txt
+	$(MAKE) test VENV=.venv-oldest PINS=$<
 
 lint: $(READY)
 	$(BIN)/ruff check .
