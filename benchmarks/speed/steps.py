@@ -17,6 +17,8 @@ from .workloads import WORKLOADS
 ROUNDS = 3
 # The weights, the gradients, and Prodigy's four arrays of state with its temporaries.
 BYTES_NEEDED = 32
+# Tracing an unfused optimizer over more tensors than this takes minutes.
+MOST_TRACED = 200
 
 
 def measure(
@@ -38,9 +40,9 @@ def measure(
             # Each is built for its turn, since the states of all would not fit together.
             step, state_bytes = contender.start(params)
             found = times(step, device)
-            if turn == 0:
+            found["state_bytes_per_weight"] = state_bytes / weights
+            if turn == 0 and (contender.traffic or len(shapes) <= MOST_TRACED):
                 found |= on_card(step) if device.type == "cuda" else on_cpu(step)
-                found["state_bytes_per_weight"] = state_bytes / weights
             for key, value in found.items():
                 figures[name][key].append(value)
             del step
