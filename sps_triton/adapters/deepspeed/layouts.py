@@ -219,6 +219,19 @@ class Stage1And2(Flat):
         "loss_scale",
     )
 
+    def __init__(self, wrapper: Any, optimizer: PolyakOptimizer, topology: Topology) -> None:
+        super().__init__(wrapper, optimizer, topology)
+        if wrapper.cpu_offload and not self._tracks_offloads:
+            HOST.require(wrapper, "async_accumulate_grad_in_cpu_via_gpu", "accumulated_grads_in_cpu")
+            HOST.patch(wrapper, "async_accumulate_grad_in_cpu_via_gpu", self._store_each_sum)
+
+    def _store_each_sum(self, accumulate: Callable[[Tensor], None], parameter: Tensor) -> None:
+        """These versions store only the first micro-batch's gradient, so they lose those in the middle."""
+        accumulate(parameter)
+        if self.wrapper.micro_step_id > 0:
+            with shadowed(self.wrapper, micro_step_id=0):
+                accumulate(parameter)
+
     def place(self, i: int) -> Iterable[tuple[int, Piece]]:
         return self._place_views(i, self.wrapper.bit16_groups[i], self.wrapper.bit16_groups_flat[i])
 

@@ -1,5 +1,7 @@
 """DeepSpeed's precisions, offloads and switches each give the weights of one plain process."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from tests.adapters.deepspeed.rounds import if_known, launch
 from tests.adapters.deepspeed.runs import (
     FP32_SUMS,
     OFFLOAD,
+    WRAPPERS,
     Case,
     assert_matches,
     criterion,
@@ -37,7 +40,9 @@ MODES = {
     **{f"zero{s}-static-scale": Case(s, precision="fp16", extra=STATIC) for s in (0, 2, 3)},
     **{f"zero{s}-autocast": Case(s, autocast="bf16") for s in (0, 1, 2, 3)},
     **{f"zero{s}-no-accumulation": Case(s, accumulation=1) for s in (1, 2, 3)},
-    **{f"zero{s}-accumulation-3": Case(s, accumulation=3) for s in (0, 2)},
+    **{f"{name}-accumulation-3": replace(case, accumulation=3) for name, case in WRAPPERS.items()},
+    "zero1-offload-accumulation-4": Case(1, zero=OFFLOAD, accumulation=4),
+    **{f"zero{s}-offload-no-accumulation": Case(s, zero=OFFLOAD, accumulation=1) for s in (2, 3)},
     **{f"zero{s}-published": Case(s, params={"safeguard": False, "target": 2.0}) for s in (0, 3)},
     "overlap_comm": Case(2, zero={"overlap_comm": True}),
     "small-buckets": Case(2, zero={"reduce_bucket_size": 20, "allgather_bucket_size": 20}),
