@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..sharding import is_dtensor
+from ..targets.loading import loads_on_first_rank_alone
 from ..targets.teacher import Placement, to_device
 
 
@@ -25,7 +26,7 @@ def placement_like(student: Any, dtype: torch.dtype | None) -> Placement:
         if student.zero_optimization_stage() == 3:
             place = partial(_zero3, dtype=dtype)
     elif (sharded := _fsdp_sharding(student)) is not None:
-        place = partial(_fully_shard, device=sharded[0], group=sharded[1])
+        return Placement(dtype, partial(_fully_shard, device=sharded[0], group=sharded[1]), broadcasts=True)
     else:
         place = partial(to_device, device=weight.device)
     return Placement(dtype, place)
@@ -66,8 +67,8 @@ def _fully_shard(model: Module, device: torch.device, group: Any) -> Module:
 
     if any(map(is_dtensor, model.parameters())) or hasattr(model, "hf_device_map"):
         return model
-    # With cpu_ram_efficient_loading, from_pretrained gives the weights to each node's first rank alone.
-    empty = torch.tensor([any(p.is_meta for p in model.parameters())], device=device, dtype=torch.int32)
+    lacking = loads_on_first_rank_alone() or any(p.is_meta for p in model.parameters())
+    empty = torch.tensor([lacking], device=device, dtype=torch.int32)
     dist.all_reduce(empty)
     mesh = None if group is None else DeviceMesh.from_group(group, device.type)
     done: set[Tensor] = set()
@@ -91,9 +92,13 @@ def _blocks(module: Module) -> Iterator[Module]:
 
 
 def _copy_from_first_rank(tensors: Iterable[Tensor], device: torch.device) -> None:
+    """In place, so that tied weights stay tied."""
     for tensor in tensors:
-        data = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.detach().to(device)
-        dist.broadcast(data, src=0)
-        if isinstance(tensor, torch.nn.Parameter):
-            data = torch.nn.Parameter(data, requires_grad=False)
-        torch.utils.swap_tensors(tensor, data)  # in place, so that tied weights stay tied
+        if tensor.is_meta:
+            # This must come before the broadcast, which may hold on to its tensor for a while after.
+            empty = torch.empty_like(tensor, device=device)
+            is_weight = isinstance(tensor, torch.nn.Parameter)
+            torch.utils.swap_tensors(tensor, torch.nn.Parameter(empty, False) if is_weight else empty)
+        else:
+            tensor.data = tensor.data.to(device)
+        dist.broadcast(tensor.data, src=0)

@@ -1,9 +1,30 @@
 """Loads a teacher by its name or folder."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.nn import Module
+
+# Under FSDP with this set, `from_pretrained` leaves all but each node's first rank with zeros or nothing.
+_FIRST_RANK_ALONE = "FSDP_CPU_RAM_EFFICIENT_LOADING"
+
+
+def loads_on_first_rank_alone() -> bool:
+    return os.environ.get(_FIRST_RANK_ALONE, "").lower() in ("1", "true", "yes", "on", "y", "t")
+
+
+@contextmanager
+def on_every_rank() -> Iterator[None]:
+    """Within this, a load gives each rank the weights."""
+    setting = os.environ.pop(_FIRST_RANK_ALONE, None)
+    try:
+        yield
+    finally:
+        if setting is not None:
+            os.environ[_FIRST_RANK_ALONE] = setting
 
 
 def load(name: str, dtype: torch.dtype | None, options: dict[str, Any]) -> Module:

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .loading import load
+from .loading import load, on_every_rank
 from .own_loss import divides_by_items, own_loss
 from .source import ITEMS, Batch, LossSource, divided
 from .token_losses import IGNORED, CausalLosses, cross_entropies, scored_labels
@@ -30,6 +30,8 @@ class Placement:
     dtype: torch.dtype | None
     place: Callable[[Module], Module]
     """Moves or shards a model, and returns the module to call."""
+    broadcasts: bool = False
+    """Whether `place` gives the first rank's weights to ranks that have loaded none."""
 
 
 class Teacher(LossSource):
@@ -71,8 +73,10 @@ class Teacher(LossSource):
     def model(self) -> Module:
         """The module to call: loaded, frozen, and placed like the student."""
         if self._model is None:
-            given = self.given
-            model = given if isinstance(given, Module) else load(given, self._compute_dtype(), self._options)
+            model = self.given
+            if not isinstance(model, Module):
+                with nullcontext() if self.placement and self.placement.broadcasts else on_every_rank():
+                    model = load(model, self._compute_dtype(), self._options)
             self._model = model.eval().requires_grad_(False)
             self.vocabulary = Vocabulary.of(model)
             if self.vocabulary.causal:

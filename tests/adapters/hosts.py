@@ -7,6 +7,7 @@ import re
 import tempfile
 import traceback
 from contextlib import nullcontext
+from datetime import timedelta
 from functools import cache
 
 import torch
@@ -44,7 +45,7 @@ def pretend_gpus():
     from transformers import training_args
 
     if not dist.is_initialized():
-        dist.init_process_group("gloo")
+        dist.init_process_group("gloo", timeout=timedelta(seconds=90))  # a case may fail on one rank
     PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
     PartialState.set_device = lambda state: setattr(state, "device", state.device or torch.device("cpu"))
     PartialState.wait_for_everyone = lambda _: dist.barrier()

@@ -54,7 +54,7 @@ def from_json(stage, target, folder, args=None, **params):
 
 def adamw_config():
     blocks = {"optimizer": {"type": "AdamW", "params": ADAMS}, "scheduler": WARMUP}
-    made = instance(2, "zero", {"learning_rate": 3e-4}, **blocks)
+    made = instance(2, "zero", {"learning_rate": 3e-4, "warmup_steps": 2}, **blocks)
     run = hosts.train(made)
     return {
         **run,
@@ -64,7 +64,7 @@ def adamw_config():
 
 
 def auto_scheduler(folder):
-    args = {"deepspeed": config(2, optimizer=named("zero", folder), scheduler=WARMUP)}
+    args = {"deepspeed": config(2, optimizer=named("zero", folder), scheduler=WARMUP), "warmup_steps": 2}
     return hosts.train(hosts.trainer(args=args, optimizers=(None, None)))
 
 

@@ -59,7 +59,8 @@ def accelerate_resumed(host, folder):
 def teacher_on_the_first_rank_alone(folder):
     made = trainer("fsdp2", Teacher(f"{folder}/teacher"))
     os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_CPU_RAM_EFFICIENT_LOADING="true")
-    return hosts.train(made)
+    unbound = Teacher(f"{folder}/teacher").loss(language.collate(language.rows()))
+    return {**hosts.train(made), "unbound": unbound.item()}
 
 
 def groups_with_a_scheduler(host):
@@ -157,6 +158,11 @@ def test_the_users_groups_and_scheduler_survive_wrapping(ranks, host):
 )
 def test_other_fsdp_settings(ranks, name, host, target):
     assert_same_run(sharded(ranks, name, host), hosts.expected(target))
+
+
+def test_a_teacher_that_no_host_places_has_its_weights_on_every_rank(ranks):
+    wanted = language.token_mean(language.teacher(), language.rows()).item()
+    assert [results["first rank alone"]["unbound"] for results in ranks] == pytest.approx([wanted] * 2, 1e-5)
 
 
 def test_fsdp2_in_bf16(ranks):

@@ -239,6 +239,10 @@ def test_trainer_under_hsdp_matches_the_plain_loop(ranks, target):
 
 @pytest.mark.parametrize("target", hosts.TARGETS)
 def test_trainer_under_tensor_parallelism_matches_the_plain_loop(ranks, target):
+    from transformers import Trainer
+
+    if not hasattr(Trainer, "_sync_replicated_trainable_parameters"):
+        pytest.skip("this Trainer cannot train a model that was sharded in two ways when it was loaded")
     run = hosts.result(ranks, ("trainer tensor", target))
     assert run["stepped"] < 0.4
     assert_same_run(run, hosts.expected(target))
