@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -35,13 +36,13 @@ class Contender:
         """A step that has been taken once, and the bytes of state that it keeps."""
         optimizer = self.build(params)
         group = optimizer.param_groups[0]
-        arguments = {"loss": torch.ones((), device=params[0].device)} if self.takes_loss else {}
+        losses = cycle(torch.linspace(3, 2, 7, device=params[0].device))
 
         def step() -> None:
             group["lr"] *= 0.9999  # as a scheduler does
             if self.clips:
                 torch.nn.utils.clip_grad_norm_(params, 1.0)
-            optimizer.step(**arguments)
+            optimizer.step(**({"loss": next(losses)} if self.takes_loss else {}))
 
         step()
         kept = [
@@ -50,10 +51,10 @@ class Contender:
         return step, sum(value.nbytes for value in kept if isinstance(value, Tensor))
 
 
-def _ours(rule: Any, state_arrays: int, state_dtype: torch.dtype | None = None) -> Contender:
-    # g is read twice and x read and written; each array of state is read twice and written.
+def _ours(rule: Any, state_traffic: int, state_dtype: torch.dtype | None = None) -> Contender:
+    # g is read twice and x read and written; d is read and written, and v read twice and written.
     build = partial(rule, weight_decay=0.01, state_dtype=state_dtype)
-    return Contender(build, (4, 3 * state_arrays), takes_loss=True, state_dtype=state_dtype)
+    return Contender(build, (4, state_traffic), takes_loss=True, state_dtype=state_dtype)
 
 
 def contenders(dtype: torch.dtype) -> dict[str, Contender]:
@@ -61,14 +62,14 @@ def contenders(dtype: torch.dtype) -> dict[str, Contender]:
     adamw = partial(torch.optim.AdamW, lr=1e-4, fused=True)
     chosen = {
         "SPS": _ours(SPS, 0),
-        "SPSIMA": _ours(SPSIMA, 1),
-        "SPSAdam": _ours(SPSAdam, 2),
+        "SPSIMA": _ours(SPSIMA, 2),
+        "SPSAdam": _ours(SPSAdam, 5),
         "AdamW": Contender(adamw, (3, 4)),
         BASELINE: Contender(adamw, (6, 4), clips=True),
     }
     if dtype == torch.float32:
-        chosen["SPSIMA, bf16 state"] = _ours(SPSIMA, 1, torch.bfloat16)
-        chosen["SPSAdam, bf16 state"] = _ours(SPSAdam, 2, torch.bfloat16)
+        chosen["SPSIMA, bf16 state"] = _ours(SPSIMA, 2, torch.bfloat16)
+        chosen["SPSAdam, bf16 state"] = _ours(SPSAdam, 5, torch.bfloat16)
         if find_spec("prodigyopt"):
             chosen["Prodigy"] = Contender(import_module("prodigyopt").Prodigy)
         if find_spec("momo"):

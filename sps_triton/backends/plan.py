@@ -27,12 +27,12 @@ class Plan:
         self._description: Any = None
         self._buckets: list[Bucket] = []
 
-    def reduce(self, shards: Shards, settings: Tensor, tracker: Tensor) -> Tensor:
-        """Rows of partial sums, on the tracker's device."""
+    def reduce(self, shards: Shards, settings: Tensor, tracker: Tensor, inner: bool) -> Tensor:
+        """Rows of partial sums, on the tracker's device. Σ g·d is 0 unless `inner` asks for it."""
         addresses = _gradient_addresses(shards.g)
-        description = _describe(shards, addresses)
+        description = _describe(shards, addresses), inner
         if description != self._description:
-            self._buckets = self._sort(shards)
+            self._buckets = self._sort(shards, inner)
             self._description = description
         partials = [
             bucket.reduce(shards, addresses, *_beside(bucket, settings, tracker)).to(tracker.device)
@@ -49,7 +49,7 @@ class Plan:
         # Autograd must notice a graph that saved the old weights.
         torch.autograd.graph.increment_version(shards.x)
 
-    def _sort(self, shards: Shards) -> list[Bucket]:
+    def _sort(self, shards: Shards, inner: bool) -> list[Bucket]:
         members: dict[tuple[Backend, torch.device, Signature], list[int]] = defaultdict(list)
         extents = []
         for i, x in enumerate(shards.x):
@@ -68,6 +68,7 @@ class Plan:
                 state=arrays[2].dtype if shards.d else torch.float32,
                 momentum=bool(shards.d),
                 adaptive=bool(shards.v),
+                inner=inner and bool(shards.d),
             )
             members[backend, x.device, signature].append(i)
         if any(start < end for (_, end), (start, _) in pairwise(sorted(extents))):

@@ -74,7 +74,7 @@ class TorchBucket:
                 totals += torch.stack([term.sum() for term in terms]).to(home)
             norm, inner, squares = _readable(totals)
             size = norm * 0 + shards.x[i].numel()  # a tensor where the sums are
-            inner = inner if signature.momentum else inner * 0
+            inner = inner if signature.inner else inner * 0
             with _writable(row) as values:
                 weighed = elementwise.weigh(
                     norm, inner, squares, size, shards.copies[i], options, shards.group[i]

@@ -62,23 +62,27 @@ class TritonBucket(TableBucket):
 
     def __init__(self, shards: Shards, members: list[int], signature: Signature) -> None:
         super().__init__(shards, members, signature)
-        read = [signature.g, signature.state] if signature.momentum else [signature.g]
         reduce, update = tunings(signature)
         shared = {
             "G": _TYPES[signature.g],
             "STATE": _TYPES[signature.state],
             "REAL": _TYPES[signature.real],
-            "MOMENTUM": signature.momentum,
             "ADAPTIVE": signature.adaptive,
             **_FUSED,
         }
-        self._reduce_options = {**shared, **reduce.launch_options(*read)}
+        state = [signature.state]
+        self._reduce_options = {
+            **shared,
+            **reduce.launch_options(signature.g, *state * (signature.inner or signature.adaptive)),
+            "READS_D": signature.inner,
+        }
         self._update_options = {
             **shared,
-            **update.launch_options(signature.x, *read),
+            **update.launch_options(signature.x, signature.g, *state * signature.momentum),
             "X": _TYPES[signature.x],
             "X_STORAGE": storage(signature.x),
             "STATE_STORAGE": storage(signature.state),
+            "MOMENTUM": signature.momentum,
         }
         table = self.table
         self._reduce_grid = table.grid(

@@ -111,7 +111,7 @@ def compile_passes(signature: Signature) -> tuple[Any, Any]:
         _TYPES[dtype] for dtype in (signature.x, signature.g, signature.state, signature.real)
     )
     x_storage, state_storage = storage(signature.x), storage(signature.state)
-    momentum, adaptive = signature.momentum, signature.adaptive
+    momentum, adaptive, reads_d = signature.momentum, signature.adaptive, signature.inner
 
     def reduce(
         work: Any, rows: Any, gradients: Any, settings: Any, tracker: Any, partials: Any, chunk: int
@@ -130,7 +130,7 @@ def compile_passes(signature: Signature) -> tuple[Any, Any]:
                 vs = _view(row[V_ADDRESS], first, count, state_type)
                 a = b = c = real(0)
                 for i in range(count):
-                    d = real(_read(ds, i)) if momentum else real(0)
+                    d = real(_read(ds, i)) if reads_d else real(0)
                     v = real(_read(vs, i)) if adaptive else real(0)
                     terms = measure(real(_read(gs, i)), d, v, coefficients, adaptive)
                     a += terms[0]

@@ -25,6 +25,8 @@ class Signature:
     state: torch.dtype
     momentum: bool
     adaptive: bool
+    inner: bool
+    """Whether the step size needs Σ g·d. If not, the reduce does not read d."""
 
     @property
     def real(self) -> torch.dtype:

@@ -90,14 +90,14 @@ def _measure_tile(
     G: tl.constexpr,
     STATE: tl.constexpr,
     REAL: tl.constexpr,
-    MOMENTUM: tl.constexpr,
+    READS_D: tl.constexpr,
     ADAPTIVE: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> Value:
     g = _read(_pointers(addresses[0], start, offsets, G, VECTOR), mask, REAL)
     d = g
     v = g
-    if MOMENTUM:
+    if READS_D:
         d = _read(_pointers(addresses[1], start, offsets, STATE, VECTOR), mask, REAL)
     if ADAPTIVE:
         v = _read(_pointers(addresses[2], start, offsets, STATE, VECTOR), mask, REAL)
@@ -112,7 +112,7 @@ def _locate(
     gradients_ptr: Value,
     G: tl.constexpr,
     STATE: tl.constexpr,
-    MOMENTUM: tl.constexpr,
+    READS_D: tl.constexpr,
     ADAPTIVE: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> Value:
@@ -123,7 +123,7 @@ def _locate(
     addresses = (tl.load(gradients_ptr + row), tl.load(row_ptr + D_ADDRESS), tl.load(row_ptr + V_ADDRESS))
     head = _head(addresses[0], G, VECTOR)
     aligned = head >= 0
-    if MOMENTUM:
+    if READS_D:
         aligned &= _head(addresses[1], STATE, VECTOR) == head
     if ADAPTIVE:
         aligned &= _head(addresses[2], STATE, VECTOR) == head
@@ -142,14 +142,14 @@ def reduce_kernel(
     G: tl.constexpr,
     STATE: tl.constexpr,
     REAL: tl.constexpr,
-    MOMENTUM: tl.constexpr,
+    READS_D: tl.constexpr,
     ADAPTIVE: tl.constexpr,
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Write one row of partial sums for each chunk. There are no atomics, so the result is repeatable."""
     row_ptr, part, addresses, head, aligned = _locate(
-        tl.program_id(0), work_ptr, rows_ptr, gradients_ptr, G, STATE, MOMENTUM, ADAPTIVE, VECTOR
+        tl.program_id(0), work_ptr, rows_ptr, gradients_ptr, G, STATE, READS_D, ADAPTIVE, VECTOR
     )
     start, before, body, loose = _split(tl.load(row_ptr + SIZE), part, chunk, head, aligned, BLOCK)
     group = tl.load(row_ptr + GROUP)
@@ -162,7 +162,7 @@ def reduce_kernel(
     while done < body:
         a, b, c = _measure_tile(
             addresses, start + before + done, tl.arange(0, BLOCK), None, coefficients,
-            G, STATE, REAL, MOMENTUM, ADAPTIVE, VECTOR,
+            G, STATE, REAL, READS_D, ADAPTIVE, VECTOR,
         )  # fmt: skip
         # A vector lies in one thread, so folding it costs no traffic and saves registers.
         norms += tl.sum(tl.reshape(a, [BLOCK // VECTOR, VECTOR]), 1)
@@ -181,7 +181,7 @@ def reduce_kernel(
         while done < loose:
             offsets, mask = _loose_tile(done, before, body, loose)
             p, q, r = _measure_tile(
-                addresses, start, offsets, mask, coefficients, G, STATE, REAL, MOMENTUM, ADAPTIVE, 1
+                addresses, start, offsets, mask, coefficients, G, STATE, REAL, READS_D, ADAPTIVE, 1
             )
             loose_norms += p
             loose_inners += q
@@ -191,7 +191,7 @@ def reduce_kernel(
         inner += tl.sum(loose_inners)
         square += tl.sum(loose_squares)
 
-    if not MOMENTUM:
+    if not READS_D:
         inner = tl.zeros([], REAL)
     row = weigh(
         norm.to(tl.float64), inner.to(tl.float64), square.to(tl.float64), (body + loose).to(tl.float64),

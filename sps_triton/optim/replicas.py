@@ -36,7 +36,9 @@ def contribute(
         members[groups].append(i)
     total = sums.new_zeros(())
     for groups, indices in members.items():
-        squares = Plan(backend).reduce(shards.select(indices), settings, tracker)[:, SQUARES].sum()
+        squares = (
+            Plan(backend).reduce(shards.select(indices), settings, tracker, inner=False)[:, SQUARES].sum()
+        )
         for group in groups:
             Ranks(group, dist.get_world_size(group)).add_up(squares)
         total += squares

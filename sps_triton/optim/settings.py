@@ -30,6 +30,7 @@ class Settings:
     """Sends the numbers only when one has changed. Those that are tensors are copied on the device."""
 
     def __init__(self) -> None:
+        self.safeguard = True
         self._sent: tuple[list[float], torch.device, Tensor] | None = None
 
     def write(
@@ -45,7 +46,7 @@ class Settings:
         for group in groups:
             check_group(group, first, defaults)
             values += _row(group)
-        values[slots.SAFEGUARD] = first["safeguard"]
+        values[slots.SAFEGUARD] = self.safeguard = first["safeguard"]
         values[slots.WARMUP_STEPS] = first["warmup_steps"]
         values[slots.MAX_STEP] = first["max_step"] or math.inf
         values[slots.SCALED_DECAY] = "betas" not in defaults

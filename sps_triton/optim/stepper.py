@@ -47,7 +47,7 @@ class Stepper:
         sums = self._sums = self._sums.to(device)
         scalars = scalar_stage(self._backend, device)
 
-        partials = self._plan.reduce(shards, settings, tracker)
+        partials = self._plan.reduce(shards, settings, tracker, inner=not self.settings.safeguard)
         scalars.collect(partials, losses, sums, settings, tracker, decide=ranks.size == 1)
         if ranks.size > 1:
             checking = presumed is not None and not recording

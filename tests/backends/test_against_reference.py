@@ -49,15 +49,15 @@ def test_mixed_types_share_one_step_size(place, rule):
     assert stats(optimizer)["step_size"] == pytest.approx(reference.step_size, rel=1e-6)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("dtype", "safeguard"), [(torch.float32, False), (torch.bfloat16, True)])
 @pytest.mark.parametrize("offsets", [(1, 1, 1), (3, 3, 3), (1, 0, 0), (0, 2, 0), (0, 0, 1), (1, 2, 3)])
-def test_misaligned_views_touch_nothing_around_them(place, dtype, offsets):
+def test_misaligned_views_touch_nothing_around_them(place, dtype, safeguard, offsets):
     size, fence = 2600, 7.0
     buffers = [torch.full((size + 8,), fence, dtype=dtype, device=place.device) for _ in range(4)]
     spans = [slice(offset, offset + size) for offset in (*offsets, offsets[-1])]
     x, g, d, v = (buffer[span] for buffer, span in zip(buffers, spans, strict=True))
     p = nn.Parameter(x.normal_())
-    optimizer, reference = with_reference(SPSAdam, [p], place.backend, warmup_steps=0)
+    optimizer, reference = with_reference(SPSAdam, [p], place.backend, safeguard=safeguard, warmup_steps=0)
     optimizer.state[p] = {"exp_avg": d.zero_(), "exp_avg_sq": v.zero_()}
     for loss in (90.0, 80.0):
         p.grad = g.normal_(std=0.1)

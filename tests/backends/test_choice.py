@@ -29,7 +29,7 @@ def test_the_cpu_loops_keep_to_the_threads_of_torch():
 
 def test_each_variant_of_the_cpu_loops_is_cached_under_its_own_name():
     variants = [
-        Signature(x=dtype, g=dtype, state=dtype, momentum=True, adaptive=adaptive)
+        Signature(x=dtype, g=dtype, state=dtype, momentum=True, adaptive=adaptive, inner=False)
         for dtype in (torch.float32, torch.bfloat16)
         for adaptive in (True, False)
     ]

@@ -15,7 +15,9 @@ from tests.problems import give_gradients, parameters
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "sm_100": ("cuda", 100, 32)}
 TARGETS["gfx942"] = ("hip", "gfx942", 64)
 EVERYWHERE = [(SPSAdam, torch.float32, None), (SPSAdam, torch.bfloat16, None), (SPS, torch.float32, None)]
+PUBLISHED = [(SPSAdam, torch.float32, torch.float32), (SPSIMA, torch.bfloat16, None)]
 ON_SM_90 = [
+    *PUBLISHED,
     (SPS, torch.bfloat16, None),
     (SPSIMA, torch.float32, None),
     (SPSAdam, torch.float32, torch.bfloat16),
@@ -74,7 +76,7 @@ def compile_all():
         for case in EVERYWHERE + ON_SM_90 * (target == "sm_90"):
             params = parameters((5000,), dtype=case[1])
             give_gradients(params)
-            case[0](params, state_dtype=case[2]).step(loss=torch.tensor(1.0))
+            case[0](params, state_dtype=case[2], safeguard=case not in PUBLISHED).step(loss=torch.tensor(1.0))
             TritonScalars().decide(*[torch.zeros(32, dtype=torch.float64)] * 3)
             results[target, case] = [(kernel.name, code_of(kernel, target)) for kernel in compiled]
             compiled.clear()
