@@ -79,6 +79,7 @@ class Student:
 
 
 _students: weakref.WeakKeyDictionary[Module, Student] = weakref.WeakKeyDictionary()
+_tied: weakref.WeakSet[PolyakOptimizer] = weakref.WeakSet()
 
 
 def bind(optimizer: PolyakOptimizer, module: Module, dtype: torch.dtype | None = None) -> Student | None:
@@ -104,13 +105,22 @@ def bind(optimizer: PolyakOptimizer, module: Module, dtype: torch.dtype | None =
     return student
 
 
+def tie_next_target(optimizer: PolyakOptimizer, loss: Tensor) -> None:
+    """Take the waiting `set_target` to be in the units of `loss`, which may be scaled before its backward."""
+    value = torch.as_tensor(optimizer.window.take_next_target())
+    loss_graph.mark(loss, optimizer, lambda: value)
+    _tied.add(optimizer)
+
+
 def give_target(optimizer: PolyakOptimizer, loss: Tensor) -> None:
     """Before a backward, set its target in the units of `loss`, unless a number or `set_target` serves."""
     source = optimizer.target
     if optimizer.window.has_next_target:
         return
-    # A mark under the optimizer itself is a `set_target` from inside a Trainer's compute_loss.
-    target = loss_graph.marked_value(loss, optimizer)
+    target = None
+    if optimizer in _tied:
+        _tied.discard(optimizer)
+        target = loss_graph.marked_value(loss, optimizer)
     if target is None and isinstance(source, LossSource):
         target = loss_graph.marked_value(loss, source)
     if target is not None:

@@ -105,8 +105,7 @@ def _compute_loss(
         return result
     if window.has_next_target:
         # It was set inside compute_loss, whose author cannot see the division that follows.
-        value = torch.as_tensor(window.take_next_target())
-        loss_graph.mark(loss, optimizer, lambda: value)
+        students.tie_next_target(optimizer, loss)
     elif student and batch and isinstance(source, LossSource) and not loss_graph.is_marked(loss, source):
         if type(trainer).compute_loss.__module__.startswith("trl."):
             raise unsupported(trainer, source)
