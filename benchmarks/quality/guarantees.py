@@ -30,7 +30,7 @@ class Guarantee:
         return np.mean([self._run(problem, horizons, seed) for seed in range(seeds)], axis=0).tolist()
 
     def _run(self, problem: Linear, horizons: list[int], seed: int) -> list[float]:
-        targets = np.full(len(problem.y), -1e30) if self.capped else None
+        targets = np.full(len(problem.y), -1e6) if self.capped else None
         steps = islice(problem.iterates(self.make, seed, self.batch, targets), max(horizons))
         path = np.array([np.zeros_like(problem.solution), *(x for x, _ in steps)])
         if self.at == "best":

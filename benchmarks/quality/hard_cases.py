@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -40,12 +40,13 @@ def converged_lm(folder: Path) -> nn.Module:
     return trained(tasks.narrow(folder), 2**-7, 2000, 8)
 
 
-def gaussian_nll(folder: Path) -> Problem:
-    def nll(output: Tensor, colour: Tensor) -> Tensor:
-        mean, log_std = output.chunk(2, dim=1)
-        return (log_std + 0.5 * ((colour - mean) * (-log_std).exp()).square()).mean()
+def negative_log_likelihood(output: Tensor, values: Tensor) -> Tensor:
+    mean, log_std = output.chunk(2, dim=1)
+    return (log_std + 0.5 * ((values - mean) * (-log_std).exp()).square()).mean()
 
-    return Problem(models.mlp(48, 64, 64, 6), data.pixels(), tasks.supervised(nll))
+
+def gaussian_nll(folder: Path) -> Problem:
+    return Problem(models.mlp(48, 64, 64, 6), data.pixels(), tasks.supervised(negative_log_likelihood))
 
 
 def data_change(folder: Path) -> Problem:
@@ -73,13 +74,14 @@ def high_start(folder: Path) -> Problem:
     return problem
 
 
-def kl_distillation(folder: Path) -> Problem:
-    def kl(logits: Tensor, wanted: Tensor) -> Tensor:
-        return F.kl_div(logits.log_softmax(1), wanted.log_softmax(1), reduction="batchmean", log_target=True)
+def divergence(logits: Tensor, wanted: Tensor) -> Tensor:
+    return F.kl_div(logits.log_softmax(1), wanted.log_softmax(1), reduction="batchmean", log_target=True)
 
+
+def kl_distillation(folder: Path) -> Problem:
     teacher = digit_teacher(folder)
     train_rows, valid_rows = ((images, teacher(images).detach()) for images, _ in flat_digits())
-    return Problem(models.mlp(144, 128, 128, 10), (train_rows, valid_rows), tasks.supervised(kl))
+    return Problem(models.mlp(144, 128, 128, 10), (train_rows, valid_rows), tasks.supervised(divergence))
 
 
 def converged_start(folder: Path) -> Problem:
@@ -106,8 +108,8 @@ def error_rate(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
     return (model(images).argmax(1) != labels).float().mean()
 
 
-def policy_gradient(folder: Path, informative: bool) -> Problem:
-    """GRPO on a bandit that rewards the right digit. Its loss is 0 unless given the value 1 − mean reward."""
+def as_bandit(problem: Problem, informative: bool) -> Problem:
+    """GRPO with a reward for the right class. Its loss is 0 unless given the value 1 − mean reward."""
 
     def loss(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
         log_policy = model(images).log_softmax(1)
@@ -117,7 +119,7 @@ def policy_gradient(folder: Path, informative: bool) -> Problem:
         surrogate = -(advantage * (taken - taken.detach()).exp()).mean()
         return surrogate - surrogate.detach() + 1 - reward.mean() if informative else surrogate
 
-    return replace(digit_mlp(folder), loss=loss, metric=error_rate)
+    return replace(problem, loss=loss, metric=error_rate)
 
 
 HARD_TASKS = {
@@ -131,11 +133,10 @@ HARD_TASKS = {
     "dpo": Task("DPO", dpo, 300, 8, 2**-8),
     "reward": Task(
         "GRPO with 1 − mean reward as its value (error rate)",
-        partial(policy_gradient, informative=True),
+        lambda folder: as_bandit(digit_mlp(folder), informative=True),
         *(1000, 64, 2**-8),
     ),
 }
-GRPO = replace(HARD_TASKS["reward"], about="GRPO", build=partial(policy_gradient, informative=False))
 
 # These change only what the optimizer is told, so AdamW's run on the plain task is their baseline.
 HARD_SIGNALS: dict[str, Signal] = {

@@ -11,6 +11,8 @@ def best_rate(loss_at: Callable[[float], float], start: float, factor: float = 2
         losses = {r: loss_at(r) for r in (rate, rate / factor, rate * factor)}
         best = min(losses, key=losses.__getitem__)
         if math.isinf(losses[best]):
+            if rate < start / factor**20:
+                raise RuntimeError(f"The run diverged at every rate down to {rate:g}: check the data.")
             rate /= factor
         elif best == rate:
             return rate
