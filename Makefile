@@ -4,7 +4,7 @@ PINS ?= requirements.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: train test test-oldest lint gpu bench
+.PHONY: train test test-oldest lint gpu bench quality
 
 # torch goes first, because DeepSpeed's set-up imports it. A GPU build brings the Triton that it was made for.
 $(READY): $(PINS) pyproject.toml
@@ -42,3 +42,8 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 	$(BIN)/python -m benchmarks.speed.hosts
 	$(BIN)/python -m benchmarks.speed.report
+
+# DATA is the folder of the files that docs/results.md lists.
+quality: $(READY)
+	$(BIN)/python -m benchmarks.quality.suite $(DATA) $(ARGS)
+	$(BIN)/python -m benchmarks.quality.convex $(DATA)
