@@ -61,6 +61,12 @@ class Checkpoints:
             getattr(wrapper, "_clear_fp32_optimizer_param_groups", nothing)()
         if self._universal_groups:
             self._adopt_universal_state()
+        if hasattr(wrapper, "_lazy_init_hp_params_optimizer_state"):
+            # Each parameter keeps views of its state, which would hold on to the old tensors.
+            optimizer.state_of(self._layout.masters)
+            wrapper._link_all_hp_params()
+            wrapper._hp_optimizer_states_linked = False
+            wrapper._lazy_init_hp_params_optimizer_state()
         optimizer.window.clear()
 
     @torch.no_grad()
@@ -76,9 +82,3 @@ class Checkpoints:
             for group, saved in zip(optimizer.param_groups, self._universal_groups, strict=False):
                 group.update({**saved, "params": group["params"]})
         optimizer.stepper.tracker.follow(optimizer.param_groups)
-        if hasattr(wrapper, "_lazy_init_hp_params_optimizer_state"):
-            # Each parameter keeps views of its state, which would hold on to the loaded tensors.
-            optimizer.state_of(self._layout.masters)
-            wrapper._link_all_hp_params()
-            wrapper._hp_optimizer_states_linked = False
-            wrapper._lazy_init_hp_params_optimizer_state()

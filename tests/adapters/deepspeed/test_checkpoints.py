@@ -3,8 +3,10 @@
 from unittest import mock
 
 import pytest
+import torch
 
 from sps_triton.optim import tracker
+from tests.adapters.deepspeed import fixtures
 from tests.adapters.deepspeed.rounds import launch
 from tests.adapters.deepspeed.runs import (
     COMPACT,
@@ -45,6 +47,7 @@ FOREIGN = {
     **{f"newer-zero{stage}": (Case(stage), "update sps-triton") for stage in (2, 3)},
     "elastic-zero2": (Case(2, zero={"elastic_checkpoint": True}, extra=ADAMW), "by another optimizer"),
 }
+FIXTURES = [(f"format{n}", stage) for n in range(1, tracker.FORMAT + 1) for stage in fixtures.STAGES]
 FOREIGN_UNIVERSAL = [name for name in FOREIGN if name not in ("AdamW-zero0", "elastic-zero2")]
 
 
@@ -109,6 +112,13 @@ def refuse(name, tag):
     return error, resume(f"after-{name}-{tag}", case)["stats"]["step"]
 
 
+def open_fixture(name, stage):
+    """What the engine holds after the load, and its count of steps after one more."""
+    engine = engine_for(Case(stage))
+    engine.load_checkpoint(str(fixtures.FOLDER / name), f"zero{stage}")
+    return fixtures.contents(engine), outcome(train(engine, Case(stage), [fixtures.STEPS]))["stats"]["step"]
+
+
 def consolidate(name):
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
@@ -126,6 +136,7 @@ def results():
     two |= {("refuse", name, "saved"): (refuse, name, "saved") for name in FOREIGN}
     two |= {("refuse", name, "universal"): (refuse, name, "universal") for name in FOREIGN_UNIVERSAL}
     two |= {("step 0", stage): (from_step_zero, Case(stage)) for stage in (0, 2, 3)}
+    two |= {fixture: (open_fixture, *fixture) for fixture in FIXTURES}
     three = {("universal", name): (resume, name, case, "universal") for name, case in UNIVERSAL.items()}
     return launch((2, saving), (1, converting), (2, two), (3, three))
 
@@ -154,6 +165,15 @@ def test_a_universal_checkpoint_of_two_ranks_resumes_on_three(results, name):
     _, unbroken = results["save", name][0]
     assert_matches(results["universal", name], unbroken, UNIVERSAL[name].precision)
     assert all(rank["state"] == unbroken["state"] for rank in results["universal", name])
+
+
+@pytest.mark.parametrize(("name", "stage"), FIXTURES)
+def test_a_checkpoint_of_each_released_format_opens(results, name, stage):
+    expected = torch.load(fixtures.FOLDER / name / f"zero{stage}.pt", weights_only=True)
+    for loaded, steps in results[name, stage]:
+        assert expected["stats"].items() <= loaded["stats"].items()
+        assert distance(expected, loaded) == 0
+        assert steps == fixtures.STEPS + 1
 
 
 @pytest.mark.parametrize("name", CONSOLIDATED)
