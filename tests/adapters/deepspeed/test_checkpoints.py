@@ -112,6 +112,16 @@ def refuse(name, tag):
     return error, resume(f"after-{name}-{tag}", case)["stats"]["step"]
 
 
+def weights_alone(stage):
+    engine = engine_for(Case(stage))
+    if stage == 3 and not hasattr(
+        engine.optimizer, "load_module_checkpoint_state_from_checkpoint_dir_stage3"
+    ):
+        return NotImplemented  # such a version loads no weights of stage 3 without the optimizer's state
+    engine.load_checkpoint(f"AdamW-zero{stage}", "saved", load_module_only=True)
+    return {"weights": weights_of(engine)}, outcome(train(engine, Case(stage), [0]))["stats"]["step"]
+
+
 def open_fixture(name, stage):
     """What the engine holds after the load, and its count of steps after one more."""
     engine = engine_for(Case(stage))
@@ -137,6 +147,7 @@ def results():
     two |= {("refuse", name, "universal"): (refuse, name, "universal") for name in FOREIGN_UNIVERSAL}
     two |= {("step 0", stage): (from_step_zero, Case(stage)) for stage in (0, 2, 3)}
     two |= {fixture: (open_fixture, *fixture) for fixture in FIXTURES}
+    two |= {("weights alone", stage): (weights_alone, stage) for stage in (0, 2, 3)}
     three = {("universal", name): (resume, name, case, "universal") for name, case in UNIVERSAL.items()}
     return launch((2, saving), (1, converting), (2, two), (3, three))
 
@@ -174,6 +185,13 @@ def test_a_checkpoint_of_each_released_format_opens(results, name, stage):
         assert expected["stats"].items() <= loaded["stats"].items()
         assert distance(expected, loaded) == 0
         assert steps == fixtures.STEPS + 1
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_run_can_start_from_the_weights_of_adamws_checkpoint(results, stage):
+    loaded, steps = results["weights alone", stage][0]
+    assert distance(loaded, {"weights": results["save", f"AdamW-zero{stage}"][0]}) == 0
+    assert steps == 1
 
 
 @pytest.mark.parametrize("name", CONSOLIDATED)
