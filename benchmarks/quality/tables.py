@@ -9,7 +9,7 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def percent(value: float) -> str:
-    return f"{100 * value:+.1f}%".replace("-", "−")
+    return f"{100 * value:+.1f}%".replace("-", "−") if round(100 * value, 1) else "0.0%"
 
 
 def number(value: float) -> str:

@@ -48,6 +48,6 @@ def trained(recipe: Recipe, split: data.Split) -> nn.Module:
 def as_target(teacher: nn.Module) -> Signal:
     @torch.no_grad()
     def signal(step: int, batch: data.Rows, loss: float) -> tuple[float, float]:
-        return loss, models.next_token_loss(teacher, *batch).item()
+        return loss, models.next_token_loss(teacher, batch[0]).item()
 
     return signal
