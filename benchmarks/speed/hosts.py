@@ -59,7 +59,7 @@ class Clock(TrainerCallback):
 
 def run_trainer(
     model: GPT2LMHeadModel, tokens: torch.Tensor, optimizer: torch.optim.Optimizer | None, **arguments: Any
-) -> tuple[Trainer, list[float]]:
+) -> list[float]:
     """One epoch of the stock Trainer, and the seconds of each step. Without an optimizer it uses its own."""
     clock = Clock()
     with tempfile.TemporaryDirectory() as folder:
@@ -72,13 +72,13 @@ def run_trainer(
         trainer = Trainer(model, args, train_dataset=data, optimizers=(optimizer, None), callbacks=[clock])
         trainer.remove_callback(PrinterCallback)
         trainer.train()
-    return trainer, clock.steps()
+    return clock.steps()
 
 
 def through_trainer(model: GPT2LMHeadModel, name: str, tokens: torch.Tensor) -> list[float]:
     """The whole step: forward, backward and optimizer."""
     optimizer = None if name == BASELINE else getattr(sps_triton, name)(model.parameters())
-    return run_trainer(model, tokens.flatten(0, 1), optimizer, per_device_train_batch_size=tokens.shape[1])[1]
+    return run_trainer(model, tokens.flatten(0, 1), optimizer, per_device_train_batch_size=tokens.shape[1])
 
 
 def through_engine(model: GPT2LMHeadModel, name: str, tokens: torch.Tensor, stage: int) -> list[float]:

@@ -26,31 +26,27 @@ VALIDATION_BATCHES = 8
 
 
 def train(
-    options: argparse.Namespace, tokens: torch.Tensor, seed: int, variant: str | float
+    options: argparse.Namespace, tokens: torch.Tensor, seed: int, lr: float, precision: str | None = None
 ) -> dict[str, Any]:
-    """`variant` is one of `PRECISIONS`, or AdamW's learning rate."""
+    """SPSAdam in one of `PRECISIONS`, or without one, AdamW."""
     set_seed(seed)
     sizes = {"n_layer": options.layers, "n_embd": options.width, "n_head": options.width // 64}
     model = gpt(**sizes, vocab_size=256, n_positions=options.length)
     optimizer, tuned = None, {}
-    if isinstance(variant, str):
-        dtype, state_dtype = PRECISIONS[variant]
-        optimizer = SPSAdam(model.to(dtype).parameters(), state_dtype=state_dtype)
+    if precision:
+        dtype, state_dtype = PRECISIONS[precision]
+        optimizer = SPSAdam(model.to(dtype).parameters(), lr, state_dtype=state_dtype)
     else:
-        tuned = {"learning_rate": variant, "warmup_steps": 100, "adam_beta2": 0.95}
+        tuned = {"learning_rate": lr, "warmup_steps": 100, "adam_beta2": 0.95}
     held_out = VALIDATION_BATCHES * options.batch
-    arguments = {"seed": seed, "per_device_train_batch_size": options.batch, **tuned}
-    _, seconds = run_trainer(model, tokens[held_out:], optimizer, **arguments)
+    run_trainer(
+        model, tokens[held_out:], optimizer, seed=seed, per_device_train_batch_size=options.batch, **tuned
+    )
     with torch.no_grad():
         batches = tokens[:held_out].to(model.device).split(options.batch)
         loss = statistics.mean(float(model(batch, labels=batch).loss) for batch in batches)
-    name = f"SPSAdam, {variant}" if optimizer else f"AdamW, lr {variant:g}"
-    row = {
-        "optimizer": name,
-        "seed": seed,
-        "validation_loss": loss,
-        "step_ms": 1e3 * statistics.median(seconds),
-    }
+    name = f"SPSAdam, {precision}" if precision else "AdamW"
+    row = {"optimizer": name, "lr": lr, "seed": seed, "validation_loss": loss}
     print(row, flush=True)
     return row
 
@@ -63,11 +59,12 @@ def main() -> None:
         "width": 768,
         "length": 256,
         "batch": 64,
-        "steps": 500,
-        "seeds": 3,
+        "steps": 400,
+        "seeds": 2,
     }.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--rates", type=float, nargs="*", default=[2e-4, 4e-4, 8e-4, 1.6e-3], help="AdamW's")
+    parser.add_argument("--rates", type=float, nargs="*", default=[1e-4, 2e-4, 4e-4, 8e-4], help="AdamW's")
+    parser.add_argument("--multipliers", type=float, nargs="*", default=[], help="SPSAdam's lr, besides 1")
     parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for the results")
     options = parser.parse_args()
 
@@ -78,7 +75,10 @@ def main() -> None:
     rows = text.unfold(0, options.length, options.length)
     tokens = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:count]].long()
 
-    results = [train(options, tokens, seed, each) for seed in range(options.seeds) for each in PRECISIONS]
+    results = [
+        train(options, tokens, seed, 1.0, each) for seed in range(options.seeds) for each in PRECISIONS
+    ]
+    results += [train(options, tokens, 0, multiplier, "fp32") for multiplier in options.multipliers]
     results += [train(options, tokens, 0, rate) for rate in options.rates]
     run = {name: value for name, value in vars(options).items() if isinstance(value, int)}
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

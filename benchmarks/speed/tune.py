@@ -35,7 +35,7 @@ def sweep(case: tuple[torch.dtype, str], layout: tuple[int, int], shapes: Shapes
     rows = []
     for blocks in BLOCKS:
         tuning = Tuning(warps=layout[0], vectors=layout[1], blocks=blocks, programs=2**20)
-        triton_backend.tunings = lambda signature, both=(tuning, tuning): both
+        triton_backend.REDUCE = triton_backend.UPDATE = tuning
         step, _ = contenders(dtype)[name].start(params)
         with profile(activities=[ProfilerActivity.CUDA]) as trace:
             for _ in range(CALLS):

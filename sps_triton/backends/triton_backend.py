@@ -43,12 +43,10 @@ class Tuning:
         return {"VECTOR": vector, "BLOCK": 32 * self.warps * self.vectors * vector, "num_warps": self.warps}
 
 
-def tunings(signature: Signature) -> tuple[Tuning, Tuning]:
-    """The shapes of the reduce and of the update."""
-    return (
-        Tuning(warps=4, vectors=2, blocks=8, programs=8192),
-        Tuning(warps=4, vectors=2, blocks=4, programs=65536),
-    )
+# From benchmarks/speed/tune.py on an H200: within 2% of the best shape for each rule and type, but for the
+# reduce of bfloat16 gradients alone, which is within 9%.
+REDUCE = Tuning(warps=4, vectors=2, blocks=8, programs=8192)
+UPDATE = Tuning(warps=4, vectors=1, blocks=2, programs=2**17)
 
 
 def _on(device: torch.device) -> AbstractContextManager[Any]:
@@ -62,7 +60,6 @@ class TritonBucket(TableBucket):
 
     def __init__(self, shards: Shards, members: list[int], signature: Signature) -> None:
         super().__init__(shards, members, signature)
-        reduce, update = tunings(signature)
         shared = {
             "G": _TYPES[signature.g],
             "STATE": _TYPES[signature.state],
@@ -73,12 +70,12 @@ class TritonBucket(TableBucket):
         state = [signature.state]
         self._reduce_options = {
             **shared,
-            **reduce.launch_options(signature.g, *state * (signature.inner or signature.adaptive)),
+            **REDUCE.launch_options(signature.g, *state * (signature.inner or signature.adaptive)),
             "READS_D": signature.inner,
         }
         self._update_options = {
             **shared,
-            **update.launch_options(signature.x, signature.g, *state * signature.momentum),
+            **UPDATE.launch_options(signature.x, signature.g, *state * signature.momentum),
             "X": _TYPES[signature.x],
             "X_STORAGE": storage(signature.x),
             "STATE_STORAGE": storage(signature.state),
@@ -86,10 +83,10 @@ class TritonBucket(TableBucket):
         }
         table = self.table
         self._reduce_grid = table.grid(
-            unit=self._reduce_options["BLOCK"] * reduce.blocks, most=reduce.programs
+            unit=self._reduce_options["BLOCK"] * REDUCE.blocks, most=REDUCE.programs
         )
         self._update_grid = table.grid(
-            unit=self._update_options["BLOCK"] * update.blocks, most=update.programs
+            unit=self._update_options["BLOCK"] * UPDATE.blocks, most=UPDATE.programs
         )
         self._partials = table.rows.new_empty(self._reduce_grid.programs, PARTIAL_WIDTH, dtype=torch.float64)
 

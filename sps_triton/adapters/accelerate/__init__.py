@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -27,7 +28,8 @@ def install(module: ModuleType) -> None:
         HOST.patch(accelerator, name, _prepare)
     HOST.patch(accelerator, "backward", _backward)
     HOST.patch(accelerator, "_prepare_deepspeed", _prepare_deepspeed)
-    HOST.patch(module, "map_pytorch_optim_to_deepspeed", _keep_ours)
+    if find_spec("deepspeed"):  # Accelerate has this name only then
+        HOST.patch(module, "map_pytorch_optim_to_deepspeed", _keep_ours)
 
 
 def compute_dtype(accelerator: Any) -> torch.dtype | None:
