@@ -43,10 +43,10 @@ class Tuning:
         return {"VECTOR": vector, "BLOCK": 32 * self.warps * self.vectors * vector, "num_warps": self.warps}
 
 
-# From benchmarks/speed/tune.py on an H200: within 2% of the best shape for each rule and type, but for the
-# reduce of bfloat16 gradients alone, which is within 9%.
+# In the sweep of benchmarks/speed/tune.py on an H200 these are within 4% of the best shape for each rule
+# and type, but for the reduce of SPS in bfloat16, at 8%.
 REDUCE = Tuning(warps=4, vectors=2, blocks=8, programs=8192)
-UPDATE = Tuning(warps=4, vectors=1, blocks=2, programs=2**17)
+UPDATE = Tuning(warps=4, vectors=2, blocks=4, programs=65536)
 
 
 def _on(device: torch.device) -> AbstractContextManager[Any]:
