@@ -4,7 +4,8 @@ import re
 
 import pytest
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
+from accelerate.state import AcceleratorState
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 from sps_triton import stats
 from tests.launch import ROOT
@@ -29,6 +30,20 @@ def test_the_snippets_train(page, tmp_path, monkeypatch):
         exec(snippet, scope)
         steps += stats(scope.pop("opt"))["step"] if "opt" in scope else 0
     assert steps >= 2
+
+
+def test_the_line_in_the_readme_trains(tmp_path):
+    model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=16))
+    args = TrainingArguments(tmp_path, max_steps=2, use_cpu=True, save_strategy="no", report_to="none")
+    dataset = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(16, (16, 5))]
+    scope = {"Trainer": Trainer, "model": model, "args": args, "dataset": dataset}
+    (snippet,) = snippets("README.md")
+    try:
+        exec(snippet, scope)
+        scope["trainer"].train()
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+    assert stats(scope["trainer"])["step"] == 2
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
