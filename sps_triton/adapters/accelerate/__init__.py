@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable
-from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -28,7 +27,7 @@ def install(module: ModuleType) -> None:
         HOST.patch(accelerator, name, _prepare)
     HOST.patch(accelerator, "backward", _backward)
     HOST.patch(accelerator, "_prepare_deepspeed", _prepare_deepspeed)
-    if find_spec("deepspeed"):  # Accelerate has this name only then
+    if getattr(module, "is_deepspeed_available", lambda: True)():  # the next name exists only then
         HOST.patch(module, "map_pytorch_optim_to_deepspeed", _keep_ours)
 
 
