@@ -18,6 +18,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # some tests freeze the heap for speed, which Triton's bindings would report as a leak
+
+
 class Place(NamedTuple):
     backend: str
     device: str

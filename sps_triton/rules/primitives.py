@@ -1,7 +1,8 @@
 """What a formula may call besides operators, here for Python numbers and torch tensors.
 
 A formula branches only on flags that are fixed when it is compiled; for values it uses `where`. Triton
-rounds a literal to fp32 unless an operator joins it to a float64, so `where` takes exact literals only.
+rounds a literal to fp32 unless arithmetic joins it to a float64, so `where` and comparisons take exact
+literals only.
 """
 
 import math

@@ -123,7 +123,7 @@ def decide(sums: Buffer, settings: Buffer, tracker: Buffer) -> None:
 
     now, old, fall, rise, lowest = history
     accepted = (load(sums, LABELLED) > 0) & finite(gap + norm + inner + squares + now + old + fall + rise)
-    accepted = accepted & (step_size < LARGEST_STEP)
+    accepted = accepted & (step_size / LARGEST_STEP < 1)
 
     keep(tracker, STEP, accepted, t)
     keep(tracker, ZERO_RUN, accepted, where(step_size > 0, 0.0, load(tracker, ZERO_RUN) + 1))

@@ -8,6 +8,8 @@ import problem
 import torch.distributed as dist
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
+# On several CPU ranks, Transformers 5.17 would load any optimizer's state to "cpu:0", which torch refuses.
+os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
 steps = []
 
 
