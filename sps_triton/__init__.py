@@ -1,9 +1,9 @@
 """Optimizers that choose their own step size from the loss, a target for it and the gradient's norm."""
 
-from . import adapters
+from . import hosts
 from .optim import FUVAL, SPS, SPSIMA, SPSAdam, set_target, stats
 from .targets import Column, Teacher, score
 
 __all__ = ["FUVAL", "SPS", "SPSIMA", "Column", "SPSAdam", "Teacher", "score", "set_target", "stats"]
 
-adapters.install()
+hosts.install()

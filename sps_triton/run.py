@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import requeue
-from .adapters.deepspeed import config
-from .adapters.trainer import use_optimizer
-from .adapters.trainer.time_limit import follow_job
+from .hosts.deepspeed import config
+from .hosts.trainer import use_optimizer
+from .hosts.trainer.time_limit import follow_job
 from .optim import PolyakOptimizer
 
 _NAMES = ", ".join(rule.__name__ for rule in config.RULES)

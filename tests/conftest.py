@@ -57,7 +57,7 @@ def _repeatable():
 @pytest.fixture
 def hosts_on_the_cpu(monkeypatch):
     """For a Trainer or an Accelerator in the tests' own process, whose shared state must not outlive it."""
-    from tests.adapters import hosts
+    from tests.hosts import hosts
 
     arguments = hosts.arguments
     monkeypatch.setattr(hosts, "arguments", lambda *given, **named: arguments(*given, use_cpu=True, **named))

@@ -11,7 +11,7 @@ from sps_triton import FUVAL, SPS, requeue, stats
 from sps_triton.cli import main
 from sps_triton.targets import bounds
 from tests import language
-from tests.adapters import hosts
+from tests.hosts import hosts
 from tests.integrations.jobs import run_script
 from tests.launch import ROOT
 
@@ -31,7 +31,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def test_no_page_has_python_that_is_not_run():
-    # tests/adapters/deepspeed/test_binding.py runs the last.
+    # tests/hosts/deepspeed/test_binding.py runs the last.
     run = {*PLAIN, *HOSTED, "docs/methods.md", "docs/launchers.md", "docs/deepspeed.md"}
     assert {str(page.relative_to(ROOT)) for page in PAGES if snippets(page)} == run
 

@@ -9,8 +9,8 @@ from tests.launch import ROOT, environment
 
 PACKAGE = ROOT / "sps_triton"
 # Each imports only from those before it.
-LAYERS = ["versions", "rules", "kernels", "backends", "sharding", "optim", "targets", "requeue"]
-LAYERS += ["adapters", "run", "check", "cli"]
+LAYERS = ["versions", "rules", "kernels", "backends", "sharding", "engine", "optim", "targets", "requeue"]
+LAYERS += ["hosts", "run", "check", "cli"]
 HOSTS = {"deepspeed", "accelerate", "transformers", "trl", "peft", "datasets"}
 COMPILERS = {"triton", "numba", "llvmlite"}
 
@@ -51,8 +51,8 @@ def test_a_layer_imports_only_from_those_before_it():
     assert [(place, ".".join(name)) for place, layer, name in ours if name[1:2] not in allowed[layer]] == []
 
 
-def test_only_targets_and_adapters_know_of_a_host():
-    assert {layer for _, layer, name in imports() if name[0] in HOSTS} == {"targets", "adapters"}
+def test_only_targets_and_hosts_know_of_a_host():
+    assert {layer for _, layer, name in imports() if name[0] in HOSTS} == {"targets", "hosts"}
 
 
 def test_importing_loads_no_host_and_no_compiler():

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..adapters.deepspeed.config import check_config, rule_named
-from ..adapters.deepspeed.values import setting
+from ..hosts.deepspeed.config import check_config, rule_named
+from ..hosts.deepspeed.values import setting
 from .finding import NOTE, OK, PROBLEM, Finding
 
 LARGEST = 1 << 20

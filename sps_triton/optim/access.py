@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ..engine.window import Scalar
 from .base import PolyakOptimizer
-from .window import Scalar
 
 # The attributes under which hosts keep what they wrap, and a bound on how deep that goes.
 _WRAPPED = ("optimizer", "optim")
@@ -43,4 +43,4 @@ def stats(obj: Any) -> dict[str, float]:
     The keys are `step`, `skipped`, `step_size`, `loss`, `target`, `gap` and `grad_norm`; all describe the
     global batch. This waits for the device, but for no other rank.
     """
-    return _require(obj).stepper.tracker.stats()
+    return _require(obj).tracker.stats()

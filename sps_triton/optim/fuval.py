@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ..engine.options import BatchTarget
 from ..rules import slots
 from .base import PolyakOptimizer
-from .options import BatchTarget
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from ..backends.interface import Shards
+    from ..engine.options import Options
+    from ..engine.window import Scalar
     from ..sharding import Ranks
-    from .options import Options
-    from .window import Scalar
 
 
 class FUVAL(PolyakOptimizer):
@@ -114,14 +114,14 @@ class FUVAL(PolyakOptimizer):
         delta = self.target_step
         rule: dict[int, Scalar] = {slots.SLACK: delta, slots.DAMPING: delta / self.weight_step}
         super().take_step(shards, ranks, rule={**rule, slots.TARGET: mean}, **how)
-        targets[batch] += self.stepper.tracker.buffer[slots.TARGET_CHANGE] * drawn
+        targets[batch] += self.tracker.buffer[slots.TARGET_CHANGE] * drawn
 
     def state_dict(self) -> dict[str, Any]:
         """That of `PolyakOptimizer`, and `sample_targets`."""
         return {**super().state_dict(), "sample_targets": self.sample_targets}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.stepper.tracker.check(state_dict["param_groups"][0])
+        self.tracker.check(state_dict["param_groups"][0])
         saved = state_dict.get("sample_targets")
         if not isinstance(saved, Tensor) or saved.shape != self.sample_targets.shape:
             raise ValueError(

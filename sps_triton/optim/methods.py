@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch.optim.optimizer import ParamsT
     from typing_extensions import Unpack
 
-    from .options import Options
+    from ..engine.options import Options
 
 
 class SPS(PolyakOptimizer):

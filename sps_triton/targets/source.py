@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from ..optim.options import BatchTarget
+from ..engine.options import BatchTarget
 from .vocabulary import Vocabulary
 
 Batch: TypeAlias = Mapping[str, Any]

@@ -9,7 +9,7 @@ from sps_triton import Column, SPSAdam, Teacher, stats
 from sps_triton.targets import examples
 from sps_triton.targets.column import records
 from tests import language
-from tests.adapters import hosts
+from tests.hosts import hosts
 from tests.language import assert_same_run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

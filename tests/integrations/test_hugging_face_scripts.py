@@ -11,7 +11,7 @@ from datasets import load_from_disk
 
 from sps_triton.cli import main
 from tests import language
-from tests.adapters import hosts
+from tests.hosts import hosts
 from tests.integrations.jobs import INTEGRATIONS, run_script
 from tests.launch import on_ranks
 
@@ -114,7 +114,7 @@ def launch_environment(config):
 def on_two_ranks(folder):
     from accelerate import Accelerator
 
-    from tests.adapters.deepspeed.runs import start
+    from tests.hosts.deepspeed.runs import start
 
     start()
     hosts.pretend_gpus()

@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 
-from tests.adapters.deepspeed.rounds import launch
+from tests.hosts.deepspeed.rounds import launch
 from tests.launch import ROOT
 
 SCRIPT = ROOT / "integrations/train_deepspeed.py"

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from sps_triton import FUVAL, SPS, set_target, stats
-from sps_triton.optim.options import BatchTarget
+from sps_triton.engine.options import BatchTarget
 from tests.launch import on_ranks
 from tests.problems import batches, loss_of, network, weights
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import sps_triton
-from sps_triton.optim.tracker import FORMAT
+from sps_triton.engine.tracker import FORMAT
 from sps_triton.rules import slots
 from tests.problems import batches, loss_of, network
 
@@ -32,7 +32,7 @@ def train(model, optimizer, data):
 
 
 def contents(optimizer, names=SLOTS):
-    tracker = optimizer.stepper.tracker.buffer.tolist()
+    tracker = optimizer.tracker.buffer.tolist()
     return {
         "stats": sps_triton.stats(optimizer),
         "slots": {name: tracker[getattr(slots, name)] for name in names},

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 from sps_triton import SPSAdam, stats
-from sps_triton.optim import clipping
+from sps_triton.engine import clipping
 from tests.problems import batches, give_gradients, loss_of, network, parameters, train, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:Gradient clipping")

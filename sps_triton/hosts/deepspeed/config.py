@@ -1,0 +1,128 @@
+"""All that can be judged from a DeepSpeed config alone, as a plain dict and with no DeepSpeed imported."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ...engine.options import Options, refuse_adam_lr
+from ...optim import SPS, SPSIMA, SPSAdam
+from ...targets import from_config
+from .modes import refused_modes
+from .values import is_on, number, setting
+
+Rule = type[SPS] | type[SPSIMA] | type[SPSAdam]
+RULES: tuple[Rule, ...] = (SPS, SPSIMA, SPSAdam)
+
+_ARGUMENTS = {"lr", "momentum", "betas", "eps", *Options.__annotations__}
+# These choose among the implementations of Adam, and mean nothing here.
+_IMPLEMENTATION = {"torch_adam", "fused", "foreach", "set_grad_none", "fp32_optimizer_states"}
+# These describe what the Polyak optimizers always do, if they have this value.
+_FIXED = {"adam_w_mode": True, "adamw_mode": True, "bias_correction": True, "amsgrad": False}
+_DTYPES = {
+    "bfloat16": torch.bfloat16,
+    "bf16": torch.bfloat16,
+    "float32": torch.float32,
+    "fp32": torch.float32,
+    "float64": torch.float64,
+    "fp64": torch.float64,
+}
+# A scheduler's parameter that holds its peak, and the default where that is not the optimizer's `lr`.
+_PEAKS = {
+    "WarmupLR": ("warmup_max_lr", None),
+    "WarmupDecayLR": ("warmup_max_lr", 0.001),
+    "OneCycle": ("cycle_max_lr", None),
+    "OneCycleLR": ("max_lr", None),
+    "CyclicLR": ("max_lr", None),
+}
+
+
+def rule_named(name: Any) -> Rule | None:
+    """The optimizer that a config's `type` names, in any letter case, if it is one of ours."""
+    spelling = re.sub("^sps[-_]", "sps", str(name).lower())
+    return next((rule for rule in RULES if rule.__name__.lower() == spelling), None)
+
+
+def refuse_misspelling(name: Any) -> None:
+    if str(name).lower().startswith("sps") and rule_named(name) is None:
+        names = {rule.__name__.lower(): rule.__name__ for rule in RULES}
+        close = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0)[0]
+        raise ValueError(f'There is no optimizer of type "{name}": did you mean "{names[close]}"?')
+
+
+def optimizer_options(params: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A config's `optimizer.params` as keyword arguments. "auto" stands for the default."""
+    if not isinstance(params, Mapping | None):
+        raise TypeError(f'optimizer.params is {params!r}: write an object, such as {{"weight_decay": 0.1}}.')
+    options = {}
+    for name, value in (params or {}).items():
+        if name in _FIXED and value != "auto" and is_on(value) != _FIXED[name]:
+            raise ValueError(
+                f"optimizer.params.{name}={value!r} has no counterpart: the Polyak optimizers behave as "
+                f"AdamW does with {name}={_FIXED[name]}. Remove it."
+            )
+        automatic = name in _ARGUMENTS and value in ("auto", ["auto", "auto"])
+        if not (automatic or name in _FIXED or name in _IMPLEMENTATION):
+            options[name] = number(value)
+    if "target" in options:
+        options["target"] = from_config(options["target"])
+    if isinstance(dtype := options.get("state_dtype"), str):
+        options["state_dtype"] = _DTYPES.get(dtype.lower().removeprefix("torch."))
+        if options["state_dtype"] is None:
+            raise ValueError(f'state_dtype="{dtype}" is not valid: use "bfloat16", "float32" or "float64".')
+    return options
+
+
+def _check_params(rule: Rule, params: Any) -> None:
+    rule([torch.zeros(1, device="cpu")], **optimizer_options(params))
+
+
+def _check_key(key: str) -> None:
+    """DeepSpeed passes over a key of the "optimizer" object that it does not know."""
+    if key in _ARGUMENTS:
+        raise ValueError(f'optimizer.{key} would be ignored: move it into "params".')
+    if key != "params" and difflib.get_close_matches(key.lower(), ["params"]):
+        raise ValueError(f'optimizer.{key} would be ignored: did you mean "params"?')
+
+
+def _check_scheduler(config: Mapping[str, Any], owner: str) -> None:
+    if (kind := setting(config, "scheduler.type")) in _PEAKS:
+        name, default = _PEAKS[kind]
+        given = number(setting(config, f"scheduler.params.{name}"))
+        given = default if given is None else given
+        peaks = [p for p in (given if isinstance(given, tuple) else [given]) if isinstance(p, int | float)]
+        if peaks:
+            refuse_adam_lr(owner, max(peaks), f"scheduler.params.{name}")
+
+
+def _problem(check: Callable[..., None], *arguments: Any, place: str = "") -> Iterator[str]:
+    try:
+        check(*arguments)
+    except (ValueError, TypeError) as error:
+        yield str(error) if str(error).startswith(place) else f"{place}: {error}"
+
+
+def _problems(config: Mapping[str, Any], rule: Rule | None) -> Iterator[str]:
+    yield from refused_modes(config)
+    if rule is not None:
+        for key in config["optimizer"]:
+            yield from _problem(_check_key, key)
+        params = config["optimizer"].get("params")
+        for one in [{name: params[name]} for name in params] if isinstance(params, Mapping) else [params]:
+            yield from _problem(_check_params, rule, one, place="optimizer.params")
+    yield from _problem(_check_scheduler, config, "A Polyak optimizer" if rule is None else rule.__name__)
+
+
+def check_config(config: Mapping[str, Any]) -> Rule | None:
+    """Raise a ValueError with a line for each thing to change, since every new start waits in a queue.
+
+    Returns the optimizer that the config names, or None if it leaves that to the script or names another.
+    """
+    name = setting(config, "optimizer.type")
+    refuse_misspelling(name)
+    rule = rule_named(name)
+    if problems := list(_problems(config, rule)):
+        raise ValueError("\n".join(problems))
+    return rule
