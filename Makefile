@@ -1,17 +1,16 @@
-PYTHON ?= python3
+PYTHON ?= python3.15
 VENV ?= .venv
-PINS ?= requirements.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: train test test-oldest test-newest lint gpu bench quality
+.PHONY: train test lint gpu bench quality
 
 # torch goes first, because DeepSpeed's set-up imports it. A GPU build brings the Triton that it was made for.
-$(READY): $(PINS) pyproject.toml
+$(READY): requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint $(PINS) torch
+	$(BIN)/pip install --quiet --constraint requirements.txt torch
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install --quiet triton==3.9.0
-	$(BIN)/pip install --quiet --requirement $(PINS) --editable .
+	$(BIN)/pip install --quiet --requirement requirements.txt --editable .
 	touch $@
 
 # One process for each GPU, or else two on the CPU.
@@ -22,13 +21,6 @@ train: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
-
-build/%.txt: requirements-%.txt requirements.txt
-	mkdir -p $(@D)
-	awk -F== '!pinned[$$1]++' $^ > $@
-
-test-oldest test-newest: test-%: build/%.txt
-	$(MAKE) test VENV=.venv-$* PINS=$<
 
 lint: $(READY)
 	$(BIN)/ruff check .

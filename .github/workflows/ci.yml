@@ -16,9 +16,9 @@ jobs:
       # The runner has no GPU, and the default build of torch is several gigabytes.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
           cache: pip
       - run: .ci/run

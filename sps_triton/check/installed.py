@@ -3,26 +3,24 @@
 import re
 import sysconfig
 from collections.abc import Iterator
-from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
 import torch
 
 from ..backends.choice import c_compiler
-from ..versions import RANGES, bounds, requirement
+from ..versions import RANGES
 from .finding import NOTE, OK, PROBLEM, Finding
 
 
 def versions() -> dict[str, str]:
     """By the name that is imported, because the ROCm build of torch brings Triton under another."""
     providers = metadata.packages_distributions()
-    found = {}
-    for package in RANGES:
-        # Python 3.10 knows the provider only of a package that has a top_level.txt.
-        with suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(providers.get(package, [package])[0])
-    return found
+    return {package: metadata.version(providers[package][0]) for package in RANGES if package in providers}
+
+
+def requirement(package: str) -> str:
+    return f"{package}>={RANGES[package][0]}"
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -31,10 +29,9 @@ def _release(version: str) -> tuple[int, ...]:
 
 
 def _judge(package: str, version: str) -> Finding:
-    oldest, too_new = map(_release, bounds(package))
-    if oldest <= _release(version) < too_new:
+    if _release(version) >= _release(RANGES[package][0]):
         return Finding(OK, f"{package} {version}")
-    return Finding(PROBLEM, f"{package} {version} is not supported: pip install '{requirement(package)}'")
+    return Finding(PROBLEM, f"{package} {version} is too old: pip install '{requirement(package)}'")
 
 
 def _toolchain(if_missing: str) -> Iterator[Finding]:

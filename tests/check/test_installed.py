@@ -1,5 +1,7 @@
 import re
+import tomllib
 from importlib import metadata
+from itertools import chain
 
 import pytest
 import torch
@@ -15,12 +17,10 @@ def problems(**options):
     ]
 
 
-def test_the_ranges_are_those_that_the_package_declares():
-    tomllib = pytest.importorskip("tomllib")  # Python 3.10 has none
+def test_no_later_release_of_a_dependency_is_shut_out():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = [project["optional-dependencies"][name] for name in ("triton", "deepspeed", "transformers")]
-    declared = {line for lines in (project["dependencies"], *extras) for line in lines}
-    assert set(map(installed.requirement, installed.RANGES)) == declared
+    declared = [*project["dependencies"], *chain(*project["optional-dependencies"].values())]
+    assert [line for line in declared if re.search("<|==|~=", line)] == []
 
 
 def test_this_environment_passes(capsys):
@@ -34,19 +34,18 @@ def test_this_environment_passes(capsys):
     ("package", "version", "supported"),
     [
         ("deepspeed", "0.18.3", False),
-        ("deepspeed", "0.18.9", True),
         ("deepspeed", "0.20.10+abc123", True),
-        ("deepspeed", "0.21.0", False),
+        ("deepspeed", "0.21.0", True),
         ("transformers", "5.9.0", False),
         ("transformers", "5.27.9", True),
-        ("transformers", "5.28.0.dev0", False),
+        ("transformers", "5.28.0.dev0", True),
         ("torch", "2.9.1+cu128", False),
         ("torch", "2.11.0a0+1a2b3c.nv26.01", True),
     ],
 )
 def test_a_version_is_judged_by_its_numbers(monkeypatch, package, version, supported):
     monkeypatch.setattr(installed, "versions", lambda: {package: version})
-    expected = f"{package} {version} is not supported: pip install '{installed.requirement(package)}'"
+    expected = f"{package} {version} is too old: pip install '{installed.requirement(package)}'"
     assert problems() == ([] if supported else [expected])
 
 
