@@ -6,6 +6,10 @@ from types import ModuleType
 
 import wrapt
 
+from . import trainer
+
+__all__ = ["trainer"]
+
 # A module of a host, and the adapter whose `install(module)` patches it.
 ADAPTERS: dict[str, str] = {
     "deepspeed.runtime.engine": "deepspeed",
@@ -15,7 +19,6 @@ ADAPTERS: dict[str, str] = {
     "torch.distributed.fsdp.sharded_grad_scaler": "sharded_scaler",
     "torch.distributed.optim.zero_redundancy_optimizer": "zero_redundancy",
     "transformers.integrations.deepspeed": "trainer.deepspeed",
-    "transformers.modelcard": "trainer.model_card",
     "transformers.trainer": "trainer",
     "trl.trainer.sft_trainer": "trl",
 }

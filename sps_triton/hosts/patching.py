@@ -2,12 +2,14 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
 from ..versions import tested
+from .registry import _fits, shadowed
+
+__all__ = ["Host", "shadowed"]
 
 
 class Host:
@@ -50,33 +52,6 @@ class Host:
                 f"sps-triton needs to get the step size right: use {self.package} {tested(self.package)}, or "
                 "update sps-triton."
             )
-
-
-@contextmanager
-def shadowed(instance: Any, **attributes: Any) -> Iterator[None]:
-    """Give `instance` other attributes or methods for a while."""
-    own = vars(instance)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del own[name]
-        own.update(before)
-
-
-def _fits(wrapper: Callable[..., Any], original: Callable[..., Any]) -> bool:
-    """Whether `wrapper` takes all that `original` does: the first by position, and the rest also by name."""
-    parameters = inspect.signature(original).parameters.values()
-    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    hidden = any(p.kind == p.VAR_POSITIONAL for p in parameters)  # as by a decorator
-    bind = inspect.signature(wrapper).bind_partial if hidden else inspect.signature(wrapper).bind
-    try:
-        bind(original, *named[:1], **{p.name: p for p in named[1:]})
-    except TypeError:
-        return False
-    return True
 
 
 def _qualified(owner: Any, name: str) -> str:

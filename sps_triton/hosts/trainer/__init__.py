@@ -2,11 +2,11 @@
 
 from types import ModuleType
 
-from . import batches, logs, schedule, set_up
+from . import batches, logs, model_card, schedule, set_up
 from .host import HOST
 from .set_up import use_optimizer
 
-__all__ = ["install", "use_optimizer"]
+__all__ = ["install", "model_card", "use_optimizer"]
 
 
 def install(module: ModuleType) -> None:

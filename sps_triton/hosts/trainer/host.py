@@ -1,5 +1,7 @@
 """What the parts of the Trainer's adapter share."""
 
-from ..patching import Host
+from .. import patching
+from ..registry import Host
 
-HOST = Host("transformers")
+HOST = patching.Host("transformers")
+TRAINER = Host("transformers")

@@ -1,19 +1,19 @@
 """The model card, which would otherwise publish that the model was trained with the arguments' AdamW."""
 
-from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from ...engine.options import BatchTarget
 from ...optim import find_optimizer
-from .host import HOST
+from ..registry import Original
+from .host import TRAINER
 
 
-def install(module: ModuleType) -> None:
-    HOST.patch(module, "extract_hyperparameters_from_trainer", _hyperparameters, needed=False)
-
-
-def _hyperparameters(original: Callable[..., dict[str, Any]], trainer: Any) -> dict[str, Any]:
+@TRAINER.patch(
+    "transformers.modelcard:extract_hyperparameters_from_trainer",
+    why="The model card names the optimizer that trained.",
+    otherwise="The card names AdamW.",
+)
+def _hyperparameters(original: Original[dict[str, Any]], trainer: Any) -> dict[str, Any]:
     found = original(trainer)
     if (optimizer := find_optimizer(trainer)) is not None:
         options = {**optimizer.defaults, "target": optimizer.target}

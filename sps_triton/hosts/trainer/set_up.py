@@ -9,7 +9,7 @@ from ...engine.options import refuse_adam_lr
 from ...optim import PolyakOptimizer, find_optimizer
 from ..patching import shadowed
 from . import deepspeed, groups
-from .host import HOST
+from .host import HOST, TRAINER
 from .schedule import as_multipliers
 
 _ADAMS_ARGUMENTS = ("learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon")
@@ -65,6 +65,7 @@ def prepare_for_training(original: Callable[..., Any], trainer: Any, *args: Any,
         if deepspeed.our_options(trainer) is not None:
             HOST.require()
         return original(trainer, *args, **kwargs)
+    TRAINER.require()
     HOST.require(trainer, "_created_lr_scheduler")
     optimizer.window.clear()  # auto_find_batch_size starts again after a failed backward
     if optimizer is trainer.optimizer:

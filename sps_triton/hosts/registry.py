@@ -1,0 +1,151 @@
+"""The list of all that we patch in other libraries, and of the private names that we use there.
+
+A host whose insides have changed gives other optimizers no trouble, and ours a clear error when it is bound.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import wrapt
+from torch.torch_version import TorchVersion
+
+# The oldest releases that we work with. There is no newest. A test holds pyproject.toml to these.
+FLOORS = {"torch": "2.11", "deepspeed": "0.20.4", "transformers": "5.27.1", "accelerate": "1.16"}
+
+type Original[T] = Callable[..., T]
+"""The first argument of a wrapper: what it wraps."""
+
+
+@dataclass(eq=False)
+class Seam:
+    """Some names that we rely on in one class, module or kind of object of a host."""
+
+    package: str
+    owner: str
+    names: tuple[str, ...]
+    why: str
+    patched: bool
+    otherwise: str | None = None
+    """What happens without it, where that is not our error at binding."""
+
+    def require(self, owner: object) -> None:
+        """Refuse to go on unless `owner` has all the names."""
+        if missing := [name for name in self.names if not hasattr(owner, name)]:
+            raise _changed(self.package, [f"{self.owner}.{name}" for name in missing])
+
+    def wrap(self, owner: object, wrapper: Callable[..., Any], name: str | None = None) -> None:
+        """Patch one object that a Polyak optimizer is being bound to. `name` picks one of several names."""
+        name = name or self.names[0]
+        if not _wrap(owner, name, wrapper):
+            raise _changed(self.package, [f"{self.owner}.{name}"])
+
+
+SEAMS: list[Seam] = []
+
+
+class Host:
+    """Seams of the library `package` that are needed together."""
+
+    def __init__(self, package: str) -> None:
+        self.package = package
+        self._unplaced: dict[Seam, str] = {}  # the needed patches that are not in place, and their modules
+
+    def uses(self, owner: str, *names: str, why: str, patched: bool = False) -> Seam:
+        """Declare names of objects that exist only at binding, where `Seam.require` or `wrap` checks them."""
+        SEAMS.append(seam := Seam(self.package, owner, names, why, patched))
+        return seam
+
+    def patch[F: Callable[..., Any]](
+        self, where: str, *, why: str, otherwise: str | None = None
+    ) -> Callable[[F], F]:
+        """Make calls of `where` run the decorated `wrapper(original, *args, **kwargs)`.
+
+        `where` is "module:function" or "module:Class.method", and is patched once the module is imported.
+        The wrapper names its arguments as the host does. If it does not fit, the host is left alone and
+        `require` raises, unless `otherwise` says why the run is safe without it.
+        """
+        module, _, path = where.partition(":")
+        kind, _, name = path.rpartition(".")
+        seam = self.uses(kind or module, name, why=why, patched=True)
+        seam.otherwise = otherwise
+        if otherwise is None:
+            self._unplaced[seam] = module
+
+        def declare(wrapper: F) -> F:
+            def place(imported: ModuleType) -> None:
+                if _wrap(getattr(imported, kind, None) if kind else imported, name, wrapper):
+                    self._unplaced.pop(seam, None)
+
+            wrapt.register_post_import_hook(place, module)
+            return wrapper
+
+        return declare
+
+    def require(self) -> None:
+        """Refuse a host that is too old, or that a needed patch does not fit. Call it for ours only."""
+        floor = FLOORS.get(self.package)
+        if floor and (version := _version(self.package)) < floor:
+            raise RuntimeError(f"sps-triton needs {self.package} {floor} or later, not {version}: update it.")
+        for module in set(self._unplaced.values()):
+            with suppress(ImportError):
+                import_module(module)
+        if self._unplaced:
+            raise _changed(self.package, [f"{seam.owner}.{seam.names[0]}" for seam in self._unplaced])
+
+
+@contextmanager
+def shadowed(instance: object, **attributes: object) -> Iterator[None]:
+    """Give `instance` other attributes or methods for a while."""
+    own = vars(instance)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
+
+
+def _version(package: str) -> TorchVersion:
+    return TorchVersion(import_module(package).__version__)
+
+
+def _changed(package: str, names: list[str]) -> RuntimeError:
+    return RuntimeError(
+        f"{package} {_version(package)} has changed or removed {', '.join(names)}, which sps-triton needs to "
+        f"get the step size right: update sps-triton, or use an earlier release of {package}."
+    )
+
+
+def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> bool:
+    original = getattr(owner, name, None)
+    if not (callable(original) and _fits(wrapper, original)):
+        return False
+
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    unbound = isinstance(inspect.getattr_static(owner, name, None), staticmethod | classmethod)
+    setattr(owner, name, staticmethod(patched) if unbound and isinstance(owner, type) else patched)
+    return True
+
+
+def _fits(wrapper: Callable[..., Any], original: Callable[..., Any]) -> bool:
+    """Whether `wrapper` takes all that `original` does: the first by position, and the rest also by name."""
+    parameters = inspect.signature(original).parameters.values()
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    hidden = any(p.kind == p.VAR_POSITIONAL for p in parameters)  # as by a decorator
+    bind = inspect.signature(wrapper).bind_partial if hidden else inspect.signature(wrapper).bind
+    try:
+        bind(original, *named[:1], **{p.name: p for p in named[1:]})
+    except TypeError:
+        return False
+    return True
