@@ -1,8 +1,9 @@
 """The losses and targets of the backward passes since the last step."""
 
+import math
 import weakref
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +11,14 @@ from torch import Tensor
 from ..backends.interface import Losses
 from ..kernels.table import upload
 from ..sharding import is_dtensor
-from .backward_counter import BackwardCounter
 
-Scalar: TypeAlias = float | Tensor
+type Scalar = float | Tensor
+
+UNSCALED = "unscaled_loss"
+"""The attribute of a loss that a GradScaler has scaled."""
 
 _ACCUMULATE = "To accumulate, call opt.backward(loss / n) for each micro-batch, and then opt.step()."
+_ROUNDING = 0.02  # of a sum of losses in bfloat16
 
 
 def _scalar(name: str, value: Any, *, copy: bool) -> Scalar:
@@ -44,11 +48,14 @@ def _vector(values: list[Scalar], device: torch.device) -> Tensor:
 class Window:
     """This rank's losses add up to the loss whose gradient it computed.
 
-    A host's adapter calls `add` for each backward.
+    A host's adapter calls `add` after each backward.
     """
 
     def __init__(self) -> None:
-        self.counter = BackwardCounter()
+        self.passes: list[Scalar] = []
+        """The loss of each backward pass that was seen to add to the gradients, or NaN if it is not known."""
+        self.grad_scale: Scalar | None = None
+        """Inside a GradScaler's `step`, the factor that is left in the gradients. NaN is an overflow."""
         self.scaled: bool | None = None
         """Whether `opt.backward` had a GradScaler; None if it was not called."""
         self._losses: list[Scalar] = []
@@ -81,9 +88,7 @@ class Window:
         self._next_target = None if target is None else target / divisor
 
     def add(self, loss: Scalar, target: Scalar | None = None) -> None:
-        """Record a loss that is about to be backpropagated, before any loss scale is applied to it."""
-        if self.counter.discarded():
-            self.clear()
+        """Record a loss that was backpropagated, without any loss scale."""
         self._append(loss, target, copy=True)
 
     def add_only(self, loss: Scalar, target: Scalar | None) -> None:
@@ -92,11 +97,6 @@ class Window:
             raise RuntimeError(
                 "step() was given a loss, but the optimizer already has this step's loss from its "
                 "backward: call step() without one."
-            )
-        if (passes := self.counter.passes()) > 1:
-            raise RuntimeError(
-                f"The gradient comes from {passes} backward passes, but the loss given to step() describes "
-                f"one, which would shrink the step. {_ACCUMULATE}"
             )
         fresh = isinstance(loss, Tensor) and loss.grad_fn is not None
         if fresh and self._last_loss and self._last_loss[0]() is loss and self._last_loss[1] == loss._version:
@@ -109,6 +109,11 @@ class Window:
             self._last_loss = weakref.ref(loss), loss._version
 
     def _append(self, loss: Scalar, target: Scalar | None, *, copy: bool) -> None:
+        if hasattr(loss, UNSCALED):
+            raise RuntimeError(
+                "This loss came from scaler.scale(), and the step size needs the unscaled loss: pass that to "
+                "scaler.step(opt, loss=loss) or to opt.backward(loss, scaler=scaler)."
+            )
         loss = _scalar("loss", loss, copy=copy)
         target = self._next_target if target is None else _scalar("target", target, copy=copy)
         if self._losses and (target is not None) != self.has_targets:
@@ -128,13 +133,21 @@ class Window:
                 "The step has no loss, and a Polyak step size is computed from it: call opt.step(loss=loss) "
                 f"after loss.backward(), or pass a closure that returns it. {_ACCUMULATE}"
             )
-        if (passes := self.counter.passes()) > len(self):
-            raise RuntimeError(
-                f"The gradient comes from {passes} backward passes, but the optimizer saw the loss of only "
-                f"{len(self)}: replace each loss.backward() by opt.backward(loss), or by the host's backward."
-            )
         if self.has_next_target and not self.has_targets:
             raise RuntimeError("set_target() came after this step's backward: call it before the backward.")
+        if self.scaled not in (None, self.grad_scale is not None):
+            raise RuntimeError(
+                "With a GradScaler, call opt.backward(loss, scaler=scaler) with the unscaled loss, and then "
+                "scaler.step(opt). One without the other gives a wrong step size."
+            )
+        if len(self.passes) > len(self):
+            seen, given = (sum(map(float, losses)) for losses in (self.passes, self._losses))
+            if math.isfinite(given) and not math.isclose(seen, given, rel_tol=_ROUNDING):
+                raise RuntimeError(
+                    f"The gradient comes from {len(self.passes)} backward passes, but the optimizer saw the "
+                    f"loss of only {len(self)}, which would shrink the step. {_ACCUMULATE} Under a host, "
+                    "use its backward."
+                )
 
     def losses(self, device: torch.device) -> Losses:
         values = _vector(self._losses, device)
@@ -152,4 +165,4 @@ class Window:
         self._losses.clear()
         self._targets.clear()
         self.scaled = None
-        self.counter.reset()
+        self.passes.clear()

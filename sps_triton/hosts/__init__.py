@@ -6,18 +6,13 @@ from types import ModuleType
 
 import wrapt
 
-from . import trainer
+from . import accelerate, torch, trainer
 
-__all__ = ["trainer"]
+__all__ = ["accelerate", "torch", "trainer"]
 
 # A module of a host, and the adapter whose `install(module)` patches it.
 ADAPTERS: dict[str, str] = {
     "deepspeed.runtime.engine": "deepspeed",
-    "accelerate.accelerator": "accelerate",
-    "torch.distributed.checkpoint.state_dict": "distributed_checkpoint",
-    "torch.distributed.fsdp.fully_sharded_data_parallel": "fsdp1",
-    "torch.distributed.fsdp.sharded_grad_scaler": "sharded_scaler",
-    "torch.distributed.optim.zero_redundancy_optimizer": "zero_redundancy",
     "transformers.integrations.deepspeed": "trainer.deepspeed",
     "transformers.trainer": "trainer",
     "trl.trainer.sft_trainer": "trl",

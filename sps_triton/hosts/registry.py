@@ -5,6 +5,7 @@ A host whose insides have changed gives other optimizers no trouble, and ours a 
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ class Seam:
     names: tuple[str, ...]
     why: str
     patched: bool
-    otherwise: str | None = None
+    otherwise: str | None
     """What happens without it, where that is not our error at binding."""
 
     def require(self, owner: object) -> None:
@@ -56,9 +57,11 @@ class Host:
         self.package = package
         self._unplaced: dict[Seam, str] = {}  # the needed patches that are not in place, and their modules
 
-    def uses(self, owner: str, *names: str, why: str, patched: bool = False) -> Seam:
+    def uses(
+        self, owner: str, *names: str, why: str, patched: bool = False, otherwise: str | None = None
+    ) -> Seam:
         """Declare names of objects that exist only at binding, where `Seam.require` or `wrap` checks them."""
-        SEAMS.append(seam := Seam(self.package, owner, names, why, patched))
+        SEAMS.append(seam := Seam(self.package, owner, names, why, patched, otherwise))
         return seam
 
     def patch[F: Callable[..., Any]](
@@ -72,8 +75,7 @@ class Host:
         """
         module, _, path = where.partition(":")
         kind, _, name = path.rpartition(".")
-        seam = self.uses(kind or module, name, why=why, patched=True)
-        seam.otherwise = otherwise
+        seam = self.uses(kind or module, name, why=why, patched=True, otherwise=otherwise)
         if otherwise is None:
             self._unplaced[seam] = module
 
@@ -135,7 +137,17 @@ def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> bool:
 
     unbound = isinstance(inspect.getattr_static(owner, name, None), staticmethod | classmethod)
     setattr(owner, name, staticmethod(patched) if unbound and isinstance(owner, type) else patched)
+    if isinstance(owner, ModuleType):
+        _rebind(original, patched)
     return True
+
+
+def _rebind(old: object, new: object) -> None:
+    """Reach the names that `from ... import` gave a function before it was patched."""
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module
+            names.update({name: new for name, value in list(names.items()) if value is old})
 
 
 def _fits(wrapper: Callable[..., Any], original: Callable[..., Any]) -> bool:

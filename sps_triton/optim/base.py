@@ -1,13 +1,13 @@
 """How a loop hands its losses to the engine, and the checks that they explain the gradient."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from .. import sharding
-from ..engine import clipping, loss_scale
 from ..engine.engine import Engine
 from ..engine.window import Scalar
 from ..sharding import Ranks
@@ -28,24 +28,22 @@ class PolyakOptimizer(Engine):
         process_group: the ranks that train this model together: by default all, and "local" for none.
     """
 
-    # GradScaler then leaves the gradients scaled, and calls `step` even after an overflow.
-    _step_supports_amp_scaling = True
+    live: ClassVar[WeakKeyDictionary["PolyakOptimizer", None]] = WeakKeyDictionary()
+    """All that exist, oldest first: torch's backward and clipping name tensors, and no optimizer."""
 
     def _start(self) -> None:
         super()._start()
-        loss_scale.watch_scalers()
         self.host_step: Callable[[], None] | None = None
         """Set by the adapter of a host that keeps the gradients itself: `step` then calls this alone."""
+        self.stands_for: Sequence[Tensor] = ()
+        """The model's parameters, where a host has put master copies into the groups."""
+        self.last_trained: Sequence[Tensor] = ()
         if hasattr(self, "param_groups"):  # a copy
-            self._attend([parameter for parameter in self.parameters() if parameter.requires_grad])
+            self.live[self] = None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        self._attend([parameter for parameter in self.parameters() if parameter.requires_grad])
-
-    def _attend(self, trained: Sequence[Tensor]) -> None:
-        clipping.protect(self)
-        self.window.counter.watch(trained)
+        self.live[self], self.last_trained = None, ()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients, and the losses that belong to them."""
@@ -66,14 +64,13 @@ class PolyakOptimizer(Engine):
         Other keywords go to `Tensor.backward`.
         """
         scaled = scaler is not None and scaler.is_enabled()
-        if self.window.scaled not in (None, scaled):
-            raise RuntimeError("Pass scaler= to every opt.backward() of a step, or to none.")
         if not (isinstance(loss, Tensor) and loss.requires_grad):
             raise ValueError("opt.backward() needs the loss as a tensor that requires grad.")
-        loss_scale.refuse_scaled(loss)
+        (loss if scaler is None else scaler.scale(loss)).backward(**kwargs)
+        if self.window.scaled not in (None, scaled):
+            raise RuntimeError("Pass scaler= to every opt.backward() of a step, or to none.")
         self.window.add(loss, target)
         self.window.scaled = scaled
-        (loss if scaler is None else scaler.scale(loss)).backward(**kwargs)
 
     def step(
         self,
@@ -98,14 +95,10 @@ class PolyakOptimizer(Engine):
             with torch.enable_grad():
                 loss = closure()
             given = None if self.window else loss
-        try:
-            if self.host_step is None:
-                self._step(given, target, may_skip=closure is not None)
-            else:
-                self.host_step()
-        except BaseException:
-            loss_scale.forget_scale(self)
-            raise
+        if self.host_step is None:
+            self._step(given, target, may_skip=closure is not None)
+        else:
+            self.host_step()
         return loss
 
     @torch._disable_dynamo
@@ -117,9 +110,7 @@ class PolyakOptimizer(Engine):
         trained, shards = self._gather(ranks)
         if loss is None and not window and not any(group["lr"] for group in self.param_groups):
             return  # distributed checkpointing makes the state with such a step
-        grad_scale = loss_scale.gradient_scale(self, window)
         if loss is not None:
-            loss_scale.refuse_scaled(loss)
             window.add_only(loss, target)
         try:
             # A closure that computes nothing is how Lightning passes over a batch.
@@ -129,8 +120,9 @@ class PolyakOptimizer(Engine):
             if ranks.size > 1 and not (self.stepper.replicas_verified or self.sole_holder):
                 replicas = [i for i, p in enumerate(trained) if sharding.presumed_replica(p, ranks)]
                 presumed = {i: sharding.mesh_groups(trained[i]) for i in replicas}
+            grad_scale = 1.0 if window.grad_scale is None else window.grad_scale
             self.take_step(shards, ranks, grad_scale=grad_scale, presumed=presumed)
         finally:
             if loss is not None:
                 window.forget_losses()
-        self._attend(trained)
+        self.last_trained = trained

@@ -12,6 +12,7 @@ import sps_triton
 from sps_triton import SPSAdam, Teacher, stats
 from sps_triton.backends.choice import resolve
 from sps_triton.hosts import accelerate as adapter
+from sps_triton.hosts.registry import SEAMS
 from tests import language
 from tests.hosts import hosts
 from tests.language import OPTIONS, assert_identical, assert_same_run
@@ -53,6 +54,37 @@ def test_a_grad_scaler_is_undone():
     host.scaler = torch.amp.GradScaler("cpu", init_scale=1024.0, growth_interval=2)
     assert_same_run(hosts.accelerate_loop(host, "teacher"), hosts.expected_of_accelerate("teacher"))
     assert host.scaler.get_scale() == 8192
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, SPSAdam])
+def test_an_overflow_is_reported_and_the_scheduler_waits(kind):
+    host, network = accelerator(1), nn.Linear(4, 1)
+    host.scaler = torch.amp.GradScaler("cpu")
+    optimizer = kind(network.parameters())
+    network, optimizer, schedule = host.prepare(
+        network, optimizer, torch.optim.lr_scheduler.LinearLR(optimizer)
+    )
+    skipped = []
+    for size in (1, 1, 1e36, 1):
+        host.backward(size * (network(torch.ones(2, 4)) - 3).square().mean())
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        skipped.append(optimizer.step_was_skipped)
+    assert (skipped, schedule.scheduler.last_epoch) == ([False, False, True, False], 3)
+
+
+def test_a_loss_that_calls_backward_itself_finds_its_optimizer_among_several():
+    host, networks = accelerator(1), [nn.Linear(2, 1), nn.Linear(2, 1)]
+    optimizers = host.prepare(*(SPSAdam(network.parameters()) for network in networks))
+    losses = [network(torch.ones(2)).square().sum() for network in networks]
+    stand_in = losses[0].detach().requires_grad_()
+    stand_in.register_hook(losses[0].backward)
+    for loss in (stand_in, losses[1]):
+        host.backward(loss)
+    for optimizer, loss in zip(optimizers, losses, strict=True):
+        optimizer.step()
+        assert stats(optimizer)["loss"] == loss.item()
 
 
 def in_place(loss):
@@ -162,10 +194,11 @@ def test_two_trainers_in_turn_do_not_mix():
 
 
 def test_a_host_whose_insides_changed_stops_ours_alone(monkeypatch):
-    monkeypatch.setattr(adapter.HOST, "_missing", ["Accelerator.backward"])
+    seam = next(seam for seam in SEAMS if (seam.owner, seam.names) == ("Accelerator", ("backward",)))
+    monkeypatch.setitem(adapter.HOST._unplaced, seam, "accelerate")
     host, network = accelerator(), nn.Linear(2, 2)
     host.prepare(network, torch.optim.AdamW(network.parameters()))
-    with pytest.raises(RuntimeError, match=r"has no Accelerator\.backward.*1\.15"):
+    with pytest.raises(RuntimeError, match=r"changed or removed Accelerator\.backward"):
         host.prepare(SPSAdam(network.parameters()))
 
 

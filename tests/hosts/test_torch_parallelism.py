@@ -1,5 +1,6 @@
 """torch's own ways to shard, in a plain loop on four ranks; and the Trainer on two-dimensional meshes."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -92,6 +93,7 @@ WRAPS = {
     "tensor": partial(tensor_parallel, 1),
     "tensor and fsdp2": partial(tensor_parallel, 2),
 }
+MISSED = ["fsdp1 flat", "fsdp1 original", "fsdp2", "tensor"]
 
 
 def make(model, rule=SPSAdam):
@@ -101,6 +103,28 @@ def make(model, rule=SPSAdam):
 def wrapped(name, rule=SPSAdam):
     model, share = WRAPS[name]()
     return loop(model, make(model, rule), share)
+
+
+def moved(name):
+    """A model is cast and emptied after the optimizer is made, and is parked between steps."""
+    model, share = WRAPS[name]()
+    optimizer, start = make(model), copy.deepcopy(model.state_dict())
+    model.bfloat16().float().to_empty(device="cpu").load_state_dict(start)
+    history = loop(model, optimizer, share, range(3))["history"]
+    run = loop(model.double().float().to("cpu"), optimizer, share, range(3, STEPS))
+    return {**run, "history": history + run["history"]}
+
+
+def with_a_missed_backward(name):
+    model, share = WRAPS[name]()
+    optimizer = make(model)
+    for _ in range(2):
+        loss_on(model, 0, *share).backward()
+        optimizer.backward(loss_on(model, 1, *share))
+        with pytest.raises(RuntimeError, match="from 2 backward passes"):
+            optimizer.step()
+        model.zero_grad()
+    return loop(model, optimizer, share)
 
 
 def resumed(folder, first, second, rule=SPSAdam):
@@ -172,6 +196,8 @@ def on_four_ranks(folder):
         cases["resumed", first] = partial(resumed, f"{folder}/{first}", first, second)
     cases["resumed", "stateless"] = partial(resumed, f"{folder}/stateless", "fsdp2", "fsdp2", SPS)
     cases.update({("zero redundancy", resume): partial(zero_redundancy, resume) for resume in (False, True)})
+    cases.update({("moved", name): partial(moved, name) for name in ("fsdp2", "tensor")})
+    cases.update({("missed", name): partial(with_a_missed_backward, name) for name in MISSED})
     cases["overflow"] = overflow_on_one_rank
     cases.update({("trainer", target): partial(trainer_under_hsdp, target) for target in hosts.TARGETS})
     for target in hosts.TARGETS:
@@ -211,6 +237,16 @@ def test_each_way_to_shard_matches_one_process(ranks, name):
 def test_a_distributed_checkpoint_resumes_exactly(ranks, name):
     assert_identical(hosts.result(ranks, ("resumed", name)), hosts.result(ranks, name))
     assert_same_run(hosts.result(ranks, name), one_process(SPS if name == "stateless" else SPSAdam))
+
+
+@pytest.mark.parametrize("name", ["fsdp2", "tensor"])
+def test_a_sharded_model_can_be_moved_and_cast_once_the_optimizer_exists(ranks, name):
+    assert_identical(hosts.result(ranks, ("moved", name)), hosts.result(ranks, name))
+
+
+@pytest.mark.parametrize("name", MISSED)
+def test_a_missed_backward_is_refused_and_a_discarded_one_leaves_no_trace(ranks, name):
+    assert_identical(hosts.result(ranks, ("missed", name)), hosts.result(ranks, name))
 
 
 def test_a_distributed_checkpoint_resumes_on_another_mesh(ranks):

@@ -1,15 +1,20 @@
 """Clipping and loss scaling both rescale a gradient, and neither may change the step."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
-from sps_triton import SPSAdam, stats
-from sps_triton.engine import clipping
+from sps_triton import SPS, SPSAdam, stats
+from sps_triton.hosts.registry import SEAMS
+from sps_triton.hosts.torch import clipping
+from tests.launch import environment
 from tests.problems import batches, give_gradients, loss_of, network, parameters, train, weights
 
-pytestmark = pytest.mark.filterwarnings("ignore:Gradient clipping")
+pytestmark = pytest.mark.filterwarnings("error")
 
 
 def plain(rule, data):
@@ -31,21 +36,60 @@ def test_a_clipping_line_changes_nothing(device, rule, clip):
     assert torch.equal(weights(model), plain(rule, data))
 
 
-def test_other_parameters_are_still_clipped_and_the_user_is_told_once():
+def test_other_parameters_are_still_clipped():
     ours, theirs = parameters((9,), (9,))
     give_gradients([ours, theirs], scale=10)
     before = ours.grad.clone()
     optimizer = SPSAdam([ours])
-    clipping.announce.cache_clear()
-    with pytest.warns(UserWarning, match="clipping is not applied") as told:
-        for _ in range(2):
-            clip_grad_value_([ours, theirs], 0.5)
-    assert len(told) == 1
+    clip_grad_value_([ours, theirs], 0.5)
     assert torch.equal(ours.grad, before) and theirs.grad.abs().max() == 0.5
 
     torch.optim.SGD([ours], lr=0.1).step()
     clip_grad_value_(ours, 0.5)
     assert ours.grad.abs().max() == 0.5, optimizer
+
+
+IMPORTED_FIRST = """
+import torch
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_ as by_value, clip_grads_with_norm_
+import sps_triton
+
+def clipped(p):
+    p.grad = torch.full((4,), 3.0)
+    norm = clip_grad_norm_(p, 1.0)
+    by_value([p], 0.25)
+    clip_grads_with_norm_([p], 3.0, norm)
+    return norm, p.grad[0]
+
+p = torch.zeros(4, requires_grad=True)
+print(*map(float, torch.compile(clipped, backend="eager", fullgraph=True)(p)))
+optimizer = sps_triton.SPS([p], safeguard=False)
+print(*map(float, clipped(p)), *map(float, torch.compile(clipped, backend="eager")(p)))
+"""
+
+
+def test_clipping_that_was_imported_first_or_is_compiled_spares_ours_alone():
+    printed = subprocess.check_output([sys.executable, "-c", IMPORTED_FIRST], env=environment(), text=True)
+    assert list(map(float, printed.split())) == pytest.approx([6, 0.125, 6, 3, 6, 3])
+
+
+def test_a_torch_that_clips_another_way_stops_only_the_published_rule_and_no_constructor(monkeypatch):
+    seam = next(seam for seam in SEAMS if seam.names == ("clip_grad_value_",))
+    monkeypatch.setitem(clipping.HOST._unplaced, seam, "torch")
+    model = network()
+    train(model, SPS(model.parameters()), batches(1))
+    published = SPS(model.parameters(), safeguard=False)
+    with pytest.raises(RuntimeError, match=r"changed or removed \S+clip_grad_value_"):
+        train(model, published, batches(1))
+
+
+def test_a_scaler_that_hands_its_scale_over_by_another_name_is_refused():
+    model, (batch,) = network(), batches(1)
+    optimizer, scaler = SPSAdam(model.parameters()), torch.amp.GradScaler("cpu")
+    optimizer.register_step_pre_hook(lambda optimizer, *_: delattr(optimizer, "grad_scale"))
+    optimizer.backward(loss_of(model, batch), scaler=scaler)
+    with pytest.raises(RuntimeError, match=r"changed or removed Optimizer\.grad_scale"):
+        scaler.step(optimizer)
 
 
 @pytest.mark.parametrize("style", ["step", "unscale_and_clip", "backward"])

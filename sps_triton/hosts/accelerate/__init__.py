@@ -1,65 +1,81 @@
 """Accelerate: `accelerator.backward` gives the loss, and `prepare` the module that a target binds to."""
 
-import weakref
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.optim import Optimizer
 
 from ...optim import PolyakOptimizer, find_optimizer
 from .. import deepspeed_auto, students
-from ..patching import Host
+from ..registry import Host, Original
 from . import reach
 
 HOST = Host("accelerate")
-
+PREPARED = HOST.uses("Accelerator", "_optimizers", why="These get the losses of its `backward`.")
+STEPPED = HOST.uses(
+    "AcceleratedOptimizer",
+    "_accelerate_step_called",
+    why="It takes a call of `step` to mean that nothing overflowed.",
+    patched=True,
+)
+_ACCELERATOR = "accelerate.accelerator:Accelerator"
+_BINDS = "It binds a target to the prepared model, and keeps Adam out of a DeepSpeed config."
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
-# What `prepare` returned. The accelerator's own list has the models inside their wrappers.
-_modules: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Module]] = weakref.WeakKeyDictionary()
 
 
-def install(module: ModuleType) -> None:
-    accelerator = getattr(module, "Accelerator", None) or module
-    for name in ("prepare", "prepare_model", "prepare_optimizer"):
-        HOST.patch(accelerator, name, _prepare)
-    HOST.patch(accelerator, "backward", _backward)
-    HOST.patch(accelerator, "_prepare_deepspeed", _prepare_deepspeed)
-    if getattr(module, "is_deepspeed_available", lambda: True)():  # the next name exists only then
-        HOST.patch(module, "map_pytorch_optim_to_deepspeed", _keep_ours)
+class Accelerator(Protocol):
+    _optimizers: list[Optimizer]
+    distributed_type: str
+    mixed_precision: str
+    gradient_accumulation_steps: int
 
 
-def compute_dtype(accelerator: Any) -> torch.dtype | None:
+def compute_dtype(accelerator: Accelerator) -> torch.dtype | None:
     return _DTYPES.get(accelerator.mixed_precision)
 
 
-def _optimizers(accelerator: Any) -> list[PolyakOptimizer]:
+def _optimizers(accelerator: Accelerator) -> list[PolyakOptimizer]:
     """Ours, but for those whose losses a DeepSpeed engine takes itself."""
     found = map(find_optimizer, getattr(accelerator, "_optimizers", ()))
     ours = list(dict.fromkeys(optimizer for optimizer in found if optimizer is not None))
     return [] if ours and accelerator.distributed_type == "DEEPSPEED" else ours
 
 
-def _prepare(original: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-    if any(isinstance(given, torch.optim.Optimizer) and find_optimizer(given) for given in args):
-        HOST.require(accelerator, "_optimizers")
+def _modules(accelerator: Accelerator) -> WeakSet[Module]:
+    """What `prepare` returned. The accelerator's own list has the models inside their wrappers."""
+    return vars(accelerator).setdefault("_polyak_modules", WeakSet())
+
+
+def _contested(accelerator: Accelerator) -> bool:
+    """Whether a backward may be meant for another optimizer."""
+    return len(set(accelerator._optimizers)) > 1 or len(_modules(accelerator)) > 1
+
+
+@HOST.patch(f"{_ACCELERATOR}.prepare", why=_BINDS)
+@HOST.patch(f"{_ACCELERATOR}.prepare_model", why=_BINDS)
+@HOST.patch(f"{_ACCELERATOR}.prepare_optimizer", why=_BINDS)
+def _prepare(original: Original[object], accelerator: Accelerator, *args: Any, **kwargs: Any) -> object:
+    config = getattr(getattr(accelerator, "deepspeed_plugin", None), "deepspeed_config", {})
+    if deepspeed_auto.names_ours(config):
+        deepspeed_auto.use_our_defaults(config)
+    if any(isinstance(given, Optimizer) and find_optimizer(given) for given in [*args, *kwargs.values()]):
+        HOST.require()
+        PREPARED.require(accelerator)
         if accelerator.distributed_type in ("MEGATRON_LM", "XLA"):
-            raise RuntimeError(
-                f"sps-triton does not support Accelerate's {accelerator.distributed_type.value} backend: use "
-                "DDP, FSDP or DeepSpeed."
-            )
+            raise RuntimeError("sps-triton does not support Megatron-LM or XLA: use DDP, FSDP or DeepSpeed.")
+        config["zero_force_ds_cpu_optimizer"] = False  # with offload, CPU Adam would take our place
     result = original(accelerator, *args, **kwargs)
-    modules = _modules.setdefault(accelerator, weakref.WeakSet())
-    modules.update(
-        item
-        for item in (result if isinstance(result, tuple | list) else [result])
-        if isinstance(item, Module)
-    )
+    for item in result if isinstance(result, tuple | list) else [result]:
+        if isinstance(item, Module):
+            _modules(accelerator).add(item)
+        elif isinstance(item, Optimizer) and getattr(item, "scaler", None) and (ours := find_optimizer(item)):
+            _report_skips(item, ours)
     for optimizer in _optimizers(accelerator):
         optimizer.check_backend()
-        for module in modules:
+        for module in _modules(accelerator):
             if reach.trains(optimizer, module):
                 students.bind(optimizer, module, compute_dtype(accelerator))
             if _contested(accelerator):
@@ -67,33 +83,30 @@ def _prepare(original: Callable[..., Any], accelerator: Any, *args: Any, **kwarg
     return result
 
 
-def _contested(accelerator: Any) -> bool:
-    """Whether a backward may be meant for another optimizer."""
-    return len(set(accelerator._optimizers)) > 1 or len(_modules.get(accelerator, ())) > 1
+def _report_skips(prepared: Optimizer, optimizer: PolyakOptimizer) -> None:
+    """Make `step_was_skipped` true, and so the scheduler wait. As with AdamW, this waits for the device."""
+
+    def after_step(*_: object) -> None:
+        vars(prepared)["_accelerate_step_called"] &= not optimizer.tracker.skipped()
+
+    if "_polyak_reports" not in vars(prepared):
+        STEPPED.require(prepared)
+        vars(prepared)["_polyak_reports"] = True
+        optimizer.register_step_post_hook(after_step)
 
 
-def _backward(
-    original: Callable[..., None], accelerator: Any, loss: Tensor, *args: Any, **kwargs: Any
-) -> None:
-    optimizers = _optimizers(accelerator)
-    if optimizers and _contested(accelerator):
-        optimizers = reach.reached(optimizers, loss)
-    for optimizer in optimizers:
-        window, divisor = optimizer.window, accelerator.gradient_accumulation_steps
+@HOST.patch(f"{_ACCELERATOR}.backward", why="The step needs the loss.")
+def _backward(original: Original[None], accelerator: Accelerator, loss: Tensor, **kwargs: Any) -> None:
+    ours, divisor = _optimizers(accelerator), accelerator.gradient_accumulation_steps
+    reached = reach.reached(ours, loss) if ours and _contested(accelerator) else ours
+    for optimizer in reached:
         students.give_target(optimizer, loss)
-        if divisor > 1:
-            window.divide_next_target(divisor)
-        window.add(loss if divisor == 1 else loss.detach() / divisor)
-    return original(accelerator, loss, *args, **kwargs)
-
-
-def _prepare_deepspeed(original: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-    config = getattr(accelerator.deepspeed_plugin, "deepspeed_config", {})
-    if deepspeed_auto.names_ours(config):
-        deepspeed_auto.use_our_defaults(config)
-    return original(accelerator, *args, **kwargs)
-
-
-def _keep_ours(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    """With offload, Accelerate swaps any optimizer for DeepSpeed's CPU Adam."""
-    return optimizer if isinstance(optimizer, PolyakOptimizer) else original(optimizer, *args, **kwargs)
+    before = [optimizer.window.passes[-1:] for optimizer in ours]
+    original(accelerator, loss, **kwargs)
+    for optimizer, last in zip(ours, before, strict=True):
+        window = optimizer.window
+        # A loss that calls backward itself reaches parameters that are not in its graph.
+        if optimizer in reached or (window.passes and not (last and last[0] is window.passes[-1])):
+            if divisor > 1:
+                window.divide_next_target(divisor)
+            window.add(loss if divisor == 1 else loss.detach() / divisor)

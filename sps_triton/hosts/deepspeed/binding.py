@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...engine import clipping
 from ...optim import PolyakOptimizer
 from .. import students
 from . import copies
@@ -42,8 +41,7 @@ class Binding:
             return
         HOST.patch(wrapper, "step", self._step)
         # The optimizer's groups now hold master copies, and the gradients are on the model's parameters.
-        self.param_groups = [{"params": list(topology.groups)}]
-        clipping.protect(self)  # type: ignore[arg-type]
+        optimizer.stands_for = list(topology.groups)
         optimizer.zero_grad = nothing  # type: ignore[method-assign]
         if self.layout.ZERO_GRAD_DROPS:
             HOST.patch(wrapper, "zero_grad", self._zero_grad)

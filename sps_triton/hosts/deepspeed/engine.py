@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...engine import clipping
 from ...engine.options import refuse_adam_lr
 from ...optim import PolyakOptimizer
 from ...versions import bounds, tested
@@ -18,7 +17,6 @@ from .checkpoints import Checkpoints
 from .host import HOST, nothing
 from .layouts import Flat
 from .topology import Topology
-from .values import is_on
 
 Original = Callable[..., Any]
 
@@ -105,12 +103,9 @@ def _do_optimizer_sanity_check(original: Original, engine: Any, basic_optimizer:
     config.check_config(engine._config._param_dict)
     engine._polyak_topology = Topology(engine, optimizer)
 
-    if is_on(engine._config._param_dict.get("gradient_clipping")):
-        clipping.announce()
     engine._config.gradient_clipping = 0.0
     if type(optimizer) not in ZERO_SUPPORTED_OPTIMIZERS:
         ZERO_SUPPORTED_OPTIMIZERS.append(type(optimizer))
-    optimizer.window.counter.stop()
     # A wrapper calls this once for each group, and at stage 0 also when it is built.
     optimizer.host_step = nothing
     # Some versions divide by the accumulation count here, in a hook on the model's outputs.

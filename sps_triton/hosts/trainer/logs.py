@@ -6,14 +6,12 @@ The step computes the gradient's norm anyway, so the Trainer's two passes over t
 from collections.abc import Callable
 from typing import Any
 
-from ...engine import clipping
 from ...optim import find_optimizer, stats
 
 
 def clip_grad_norm(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if find_optimizer(trainer) is None:
         return original(trainer, *args, **kwargs)
-    clipping.announce()
     return None
 
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from dataclasses import replace
 from unittest import mock
 
@@ -10,7 +9,6 @@ import pytest
 import torch
 
 import sps_triton
-from sps_triton.engine import clipping
 from tests.hosts.deepspeed.rounds import launch
 from tests.hosts.deepspeed.runs import (
     WRAPPERS,
@@ -106,14 +104,6 @@ def skip_reported(check):
     return train(engine_for(case), case, range(2), lambda loss, step: loss / step).skipped_steps
 
 
-def announcements(extra):
-    clipping.announce.cache_clear()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        train(engine_for(Case(extra=extra)), Case())
-    return sum("clipping is not applied" in str(warning.message) for warning in caught)
-
-
 def refusal(extra, optimizer=None):
     model = network()
     arguments = {"optimizer": optimizer(model.parameters())} if optimizer else {}
@@ -201,7 +191,6 @@ def results():
     jobs |= {("dry run", name): (after_a_dry_run, WRAPPERS[name]) for name in DRY_RUNS}
     jobs |= {("adamw", stage): (adamw, stage) for stage in (0, 2, 3)}
     jobs |= {("skip", check): (skip_reported, check) for check in (False, True)}
-    jobs |= {"asked": (announcements, {"gradient_clipping": 1.0}), "unasked": (announcements, {})}
     jobs |= {"module": (looped, Case(), past_the_engines_forward), "changed": (changed_insides,)}
     return launch((2, {**jobs, "manual": (manual,), "converted": (converted,), "ulysses": (ulysses,)}))
 
@@ -262,10 +251,6 @@ def test_sequence_parallelism_is_refused(results):
 
 def test_the_engine_learns_of_a_skipped_bfloat16_step_only_if_the_config_asks(results):
     assert (results["skip", False], results["skip", True]) == ([0, 0], [1, 1])
-
-
-def test_clipping_is_said_once_to_be_off_and_only_if_it_was_asked_for(results):
-    assert (results["asked"], results["unasked"]) == ([1, 1], [0, 0])
 
 
 @pytest.mark.parametrize("stage", [0, 2, 3])

@@ -1,32 +1,31 @@
 """FSDP1, whose shards are plain tensors and which clips gradients by itself. FSDP2 needs no adapter."""
 
 import math
-from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
-from .. import sharding
-from ..engine import clipping
-from ..optim import find_optimizer
-from .patching import Host
+from ... import sharding
+from ...optim import PolyakOptimizer, find_optimizer
+from ..registry import Host, Original
+from . import clipping
 
 HOST = Host("torch")
+_FSDP = "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel"
 
 
-def install(module: ModuleType) -> None:
-    # Should the first patch find no place, the first step's check of replicas stops the run.
-    HOST.patch(getattr(module, "FlatParamHandle", module), "init_flat_param_attributes", _declare)
-    wrapper = getattr(module, "FullyShardedDataParallel", module)
-    HOST.patch(wrapper, "clip_grad_norm_", _clip_grad_norm)
-    HOST.patch(wrapper, "optim_state_dict", _optim_state_dict)
-
-
-def _declare(original: Callable[..., None], handle: Any, *args: Any, **kwargs: Any) -> None:
+@HOST.patch(
+    "torch.distributed.fsdp._flat_param:FlatParamHandle.init_flat_param_attributes",
+    why="Nothing else says that these plain tensors are shards.",
+    otherwise="The first step's check of replicas stops the run.",
+)
+def _declare(original: Original[None], handle: Any, *args: Any, **kwargs: Any) -> None:
     """Runs once for each flat parameter, before its first forward."""
     original(handle, *args, **kwargs)
+    if PolyakOptimizer.live:
+        HOST.require()
     flat = getattr(handle, "flat_param", None)
     # Under tensor parallelism a flat parameter mixes shards and replicas, which that same check refuses.
     mixed = any(getattr(flat, "_param_extensions", ()))
@@ -35,8 +34,9 @@ def _declare(original: Callable[..., None], handle: Any, *args: Any, **kwargs: A
             sharding.declare_split(parameter, handle.world_size)
 
 
+@HOST.patch(f"{_FSDP}.clip_grad_norm_", why="It leaves our gradients alone.")
 def _clip_grad_norm(
-    original: Callable[..., Tensor], model: Any, max_norm: float, *args: Any, **kwargs: Any
+    original: Original[Tensor], model: Module, max_norm: float, *args: Any, **kwargs: Any
 ) -> Tensor:
     parameters = list(model.parameters())
     others = clipping.clippable(parameters)
@@ -47,8 +47,10 @@ def _clip_grad_norm(
     return norm
 
 
-def _optim_state_dict(original: Callable[..., Any], model: Any, optim: Any, *args: Any, **kwargs: Any) -> Any:
-    """A sharded load fills only the tensors that a new optimizer's dict has, and drops the rest silently."""
+@HOST.patch(f"{_FSDP}.optim_state_dict", why="A sharded load drops the state that is not made yet.")
+def _optim_state_dict(
+    original: Original[object], model: Module, optim: object, *args: Any, **kwargs: Any
+) -> object:
     if (ours := find_optimizer(optim)) is not None:
         parameters = ours.parameters()
         ours.state_of(

@@ -1,22 +1,20 @@
 """torch.distributed.checkpoint, which cannot load a full state dict into an optimizer that has no tensors."""
 
 import dataclasses
-from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch.distributed as dist
 
-from ..optim import find_optimizer
-from .fsdp1 import HOST
+from ...optim import find_optimizer
+from ..registry import Host, Original
 
 
-def install(module: ModuleType) -> None:
-    # Without the patch, torch itself stops such a load.
-    HOST.patch(module, "_load_optim_state_dict", _load, needed=False)
-
-
-def _load(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+@Host("torch").patch(
+    "torch.distributed.checkpoint.state_dict:_load_optim_state_dict",
+    why="It cannot load a full state dict into SPS, which has no tensors.",
+    otherwise="torch stops such a load.",
+)
+def _load(original: Original[None], *args: Any, **kwargs: Any) -> None:
     listed = args[1] if len(args) == 4 and isinstance(args[1], tuple) else ()
     ours = find_optimizer(listed[0]) if len(listed) == 1 else None
     if ours is None or ours.STATE_KEYS:

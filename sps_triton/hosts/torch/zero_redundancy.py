@@ -1,25 +1,26 @@
 """torch's ZeroRedundancyOptimizer, which gives each rank's optimizer a different part of the parameters."""
 
-from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
-from ..optim import PolyakOptimizer
-from .patching import Host
+from ...optim import PolyakOptimizer
+from ..registry import Host, Original
 
 HOST = Host("torch")
+OUTER = HOST.uses(
+    "ZeroRedundancyOptimizer", "_optim_defaults", "_partition_parameters", why="They hold our keywords."
+)
 
 
-def install(module: ModuleType) -> None:
-    # Should the patch find no place, the first step's check of replicas stops the run.
-    HOST.patch(getattr(module, "ZeroRedundancyOptimizer", module), "_init_local_optimizer", _init_local)
-
-
-def _init_local(original: Callable[..., None], outer: Any, *args: Any, **kwargs: Any) -> None:
+@HOST.patch(
+    "torch.distributed.optim.zero_redundancy_optimizer:ZeroRedundancyOptimizer._init_local_optimizer",
+    why="Each rank's optimizer holds different parameters.",
+    otherwise="The first step's check of replicas stops the run.",
+)
+def _init_local(original: Original[None], outer: Any, *args: Any, **kwargs: Any) -> None:
     kind = getattr(outer, "_optim_constructor", None)
     if not (isinstance(kind, type) and issubclass(kind, PolyakOptimizer)):
         return original(outer, *args, **kwargs)
-    HOST.require(outer, "_optim_defaults", "_partition_parameters")
+    OUTER.require(outer)
     # It has copied every keyword into the groups, where a Teacher would be saved with them.
     outer._optim_defaults = dict(outer._optim_defaults)
     for group in [outer.defaults, *outer.param_groups, *outer._partition_parameters()[outer.rank]]:
