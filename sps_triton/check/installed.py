@@ -9,18 +9,21 @@ from pathlib import Path
 import torch
 
 from ..backends.choice import c_compiler
-from ..versions import RANGES
+from ..hosts import registry
 from .finding import NOTE, OK, PROBLEM, Finding
+
+# pip holds NumPy, Numba and wrapt to theirs.
+FLOORS = {**registry.FLOORS, "triton": "3.6"}
 
 
 def versions() -> dict[str, str]:
     """By the name that is imported, because the ROCm build of torch brings Triton under another."""
     providers = metadata.packages_distributions()
-    return {package: metadata.version(providers[package][0]) for package in RANGES if package in providers}
+    return {package: metadata.version(providers[package][0]) for package in FLOORS if package in providers}
 
 
 def requirement(package: str) -> str:
-    return f"{package}>={RANGES[package][0]}"
+    return f"{package}>={FLOORS[package]}"
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -29,7 +32,7 @@ def _release(version: str) -> tuple[int, ...]:
 
 
 def _judge(package: str, version: str) -> Finding:
-    if _release(version) >= _release(RANGES[package][0]):
+    if _release(version) >= _release(FLOORS[package]):
         return Finding(OK, f"{package} {version}")
     return Finding(PROBLEM, f"{package} {version} is too old: pip install '{requirement(package)}'")
 

@@ -17,16 +17,17 @@ def problems(**options):
     ]
 
 
-def test_no_later_release_of_a_dependency_is_shut_out():
+def test_the_package_declares_the_floors_that_are_checked_and_no_cap():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     declared = [*project["dependencies"], *chain(*project["optional-dependencies"].values())]
     assert [line for line in declared if re.search("<|==|~=", line)] == []
+    assert set(map(installed.requirement, installed.FLOORS)) <= set(declared)
 
 
 def test_this_environment_passes(capsys):
     assert main(["check"]) == 0
     report = capsys.readouterr().out
-    for package in installed.RANGES:
+    for package in installed.FLOORS:
         assert re.search(rf"^ok +{package} {re.escape(metadata.version(package))}$", report, re.MULTILINE)
 
 
