@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: train test lint gpu bench quality
+.PHONY: train test lint gpu gpu-pack bench quality
 
 # torch goes first, because DeepSpeed's set-up imports it. A GPU build brings the Triton that it was made for.
 $(READY): requirements.txt pyproject.toml
@@ -27,8 +27,13 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-gpu: $(READY)
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+# It installs nothing, so that it runs on an offline machine's own Python. See docs/gpu.md.
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
+gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
+gpu-pack: $(READY)
+	$(BIN)/python -m benchmarks.gpu.pack "$(DATA)"
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed $(ARGS)

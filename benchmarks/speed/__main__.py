@@ -38,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 share = f"{row['share_of_copy']:5.0%} of a copy" if "share_of_copy" in row else ""
                 label = f"{workload:11}{dtype:9}{row['optimizer']:20}"
                 print(f"{label}{row['ms']:9.3f} ms{row['speedup']:6.2f}x {share}", flush=True)
-    print(f"Wrote {save(options.out, 'steps', device, rows, copy_gb_per_s=round(copy, 1))}")
+            path = save(options.out, "steps", device, rows, copy_gb_per_s=round(copy, 1))
+    print(f"Wrote {path}")
 
 
 if __name__ == "__main__":

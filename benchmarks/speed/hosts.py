@@ -85,6 +85,8 @@ def through_engine(model: GPT2LMHeadModel, name: str, tokens: torch.Tensor, stag
     """`engine.step()` alone."""
     import deepspeed
 
+    if not torch.distributed.is_initialized():
+        _start_deepspeed()
     adamw = {"type": "AdamW", "params": {"lr": 1e-4, "torch_adam": True, "fused": True}}
     config = {
         "train_batch_size": tokens.shape[1],
@@ -116,36 +118,39 @@ def _start_deepspeed() -> None:
     )
 
 
-def compare(interface: str, run: Callable[..., list[float]], size: str, batch: tuple[int, int]) -> list[dict]:
+def compare(interface: str, run: Callable[..., list[float]], size: str, shape: tuple[int, ...]) -> list[dict]:
+    """`shape` is the steps of a run, the rows of a batch and their length."""
     seconds = defaultdict(list)
-    steps = 40 if size == "tiny" or torch.cuda.is_available() else 7
     for _ in range(ROUNDS):
         for name in OPTIMIZERS:
-            seconds[name] += run(gpt(**MODELS[size]), name, torch.randint(256, (steps, *batch)))[WARM_UP:]
+            seconds[name] += run(gpt(**MODELS[size]), name, torch.randint(256, shape))[WARM_UP:]
             gc.collect()
     ms = {name: 1e3 * statistics.median(values) for name, values in seconds.items()}
     print(
         f"{interface}, {size}:", ", ".join(f"{name} {value:.2f} ms" for name, value in ms.items()), flush=True
     )
-    case = {"interface": interface, "model": size, "batch": batch}
+    case = {"interface": interface, "model": size, "batch": shape[1:]}
     return [{**case, "optimizer": name, "ms": ms[name], "speedup": ms[BASELINE] / ms[name]} for name in ms]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed.hosts", description=__doc__)
     parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for the results")
-    folder = parser.parse_args().out
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     larger, batch = ("gpt2", (8, 512)) if device.type == "cuda" else ("6 layers of 384", (1, 16))
-    rows = [row for size in ("tiny", larger) for row in compare("Trainer", through_trainer, size, batch)]
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["tiny", larger])
+    parser.add_argument("--steps", type=int, help="of each run: 40, or 7 for a larger model on the CPU")
+    options = parser.parse_args()
+    interfaces = {"Trainer": through_trainer}
     if find_spec("deepspeed"):
-        _start_deepspeed()
-        for stage in (2, 3):
-            for size in ("tiny", larger):
-                rows += compare(
-                    f"engine.step(), ZeRO-{stage}", partial(through_engine, stage=stage), size, batch
-                )
-    print(f"Wrote {save(folder, 'hosts', device, rows)}")
+        interfaces |= {f"engine.step(), ZeRO-{n}": partial(through_engine, stage=n) for n in (2, 3)}
+    rows = []
+    for interface, run in interfaces.items():
+        for size in options.models:
+            steps = options.steps or (40 if size == "tiny" or device.type == "cuda" else 7)
+            rows += compare(interface, run, size, (steps, *batch))
+            path = save(options.out, "hosts", device, rows)
+    print(f"Wrote {path}")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from .contenders import BASELINE
-from .record import RESULTS
+from .record import RESULTS, title
 
 Row = dict[str, Any]
 
@@ -44,9 +44,7 @@ def plot(results: list[dict[str, Any]], path: Path) -> None:
             axes.bar(places, [row["speedup"] for row in own], width, label=name)
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set_xticks(range(len(workloads)), [name for (name,) in workloads])
-        axes.set(
-            title=f"{result['hardware']}, fp32 weights", ylabel="speed-up over fused\nAdamW with clipping"
-        )
+        axes.set(title=f"{title(result)}, fp32 weights", ylabel="speed-up over fused\nAdamW with clipping")
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize="small")
     figure.savefig(path, dpi=110)
 
@@ -63,12 +61,13 @@ def main() -> None:
     )
     for result in steps:
         keys, counted = ("dtype", "workload"), [row for row in result["rows"] if "share_of_copy" in row]
-        print(f"\n{result['hardware']}: speed-up\n\n{table(result['rows'], keys, _time)}")
+        print(f"\n{title(result)}: speed-up\n\n{table(result['rows'], keys, _time)}")
         shares = table(counted, keys, lambda row: f"{row['share_of_copy']:.0%}")
         print(f"\nShare of a copy's {result['copy_gb_per_s']:.0f} GB/s\n\n{shares}")
     for result in hosts:
-        print(f"\n{result['hardware']}: hosts\n\n{table(result['rows'], ('interface', 'model'), _time)}")
-    plot(steps, folder / "speed.png")
+        print(f"\n{title(result)}: hosts\n\n{table(result['rows'], ('interface', 'model'), _time)}")
+    if steps:
+        plot(steps, folder / "speed.png")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import gc
 import math
 import statistics
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,8 +44,6 @@ def measure(
     case = {"workload": workload, "tensors": len(params), "weights": weights}
     field = contenders(dtype)
     baseline = field[BASELINE].start(params)
-    # The baseline's first call after one of ours is not clipped. `times` does not count a first call.
-    warnings.filterwarnings("ignore", "Gradient clipping is not applied")
 
     for name, contender in field.items():
         # One at a time, since the states of all would not fit together.

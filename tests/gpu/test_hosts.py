@@ -1,4 +1,7 @@
-"""The Trainer and Accelerate on one GPU, against the plain loop on the CPU."""
+"""The Trainer and Accelerate on one GPU, against the plain loop on the CPU.
+
+Without a GPU they run on the CPU, so that they are in order when one is at hand.
+"""
 
 import gc
 
@@ -12,16 +15,19 @@ from tests import language
 from tests.hosts import hosts
 from tests.language import assert_same_run
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-pytest.importorskip("transformers")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+needs_a_card = pytest.mark.skipif(DEVICE == "cpu", reason="Accelerate scales a loss only on a GPU")
 
 
 @pytest.fixture(autouse=True)
-def _one_gpu_with_its_kernels(monkeypatch):
+def _one_gpu_with_its_kernels(monkeypatch, request):
     from transformers import TrainingArguments
 
     monkeypatch.setitem(language.OPTIONS, "backend", "auto")
-    monkeypatch.setattr(TrainingArguments, "n_gpu", 1)
+    if DEVICE == "cpu":
+        request.getfixturevalue("hosts_on_the_cpu")
+    else:
+        monkeypatch.setattr(TrainingArguments, "n_gpu", 1)
     yield
     hosts.reset()
     gc.unfreeze()
@@ -30,11 +36,14 @@ def _one_gpu_with_its_kernels(monkeypatch):
 def test_a_teacher_on_the_cpu_follows_the_student():
     teacher = Teacher(language.teacher())
     run = hosts.train(hosts.trainer(teacher))
-    assert teacher.model.device.type == "cuda"
+    assert teacher.model.device.type == DEVICE
     assert_same_run(run, hosts.expected("teacher"), tolerance=1e-3)
 
 
-@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+@pytest.mark.parametrize(
+    ("precision", "dtype"),
+    [("bf16", torch.bfloat16), pytest.param("fp16", torch.float16, marks=needs_a_card)],
+)
 def test_mixed_precision_loads_the_teacher_in_that_type(precision, dtype, tmp_path):
     language.teacher().save_pretrained(tmp_path)
     teacher = Teacher(tmp_path)
@@ -42,10 +51,11 @@ def test_mixed_precision_loads_the_teacher_in_that_type(precision, dtype, tmp_pa
     if precision == "fp16":
         made.accelerator.scaler = torch.amp.GradScaler(init_scale=256.0, growth_interval=2)
     run = hosts.train(made)
-    assert (teacher.model.device.type, teacher.model.dtype) == ("cuda", dtype)
+    assert (teacher.model.device.type, teacher.model.dtype) == (DEVICE, dtype)
     assert_same_run(run, hosts.expected("teacher"), tolerance=0.05)
 
 
+@needs_a_card
 def test_fp16_overflows_are_skipped_and_their_losses_dropped():
     from accelerate import Accelerator
 
@@ -57,7 +67,7 @@ def test_fp16_overflows_are_skipped_and_their_losses_dropped():
     )
     batch = language.collate(language.rows(4))
     while not stats(optimizer)["step"] and stats(optimizer)["skipped"] < 4:
-        loss = network(**{name: value.cuda() for name, value in batch.items()}).loss
+        loss = network(**{name: value.to(DEVICE) for name, value in batch.items()}).loss
         host.backward(loss)
         optimizer.step()
         optimizer.zero_grad()
@@ -70,7 +80,7 @@ def test_fp16_overflows_are_skipped_and_their_losses_dropped():
 def test_a_column_that_was_scored_on_the_gpu_and_a_resumed_run(tmp_path):
     language.teacher().save_pretrained(tmp_path / "teacher")
     (teacher,), rows = Teacher(tmp_path / "teacher").copies(None, 1), language.rows()
-    assert teacher.model.device.type == "cuda"
+    assert teacher.model.device.type == DEVICE
     for places, batch in examples.batches(rows, 64, causal=True):
         scored = records(teacher.example_losses(batch).cpu(), batch, teacher.vocabulary)
         for place, record in zip(places, scored.tolist(), strict=True):
@@ -84,6 +94,6 @@ def test_a_column_that_was_scored_on_the_gpu_and_a_resumed_run(tmp_path):
 
 def test_a_plain_loops_teacher_goes_to_its_batch():
     batch = language.collate(language.rows(4))
-    loss = Teacher(language.teacher()).loss({name: value.cuda() for name, value in batch.items()})
-    assert loss.is_cuda
+    loss = Teacher(language.teacher()).loss({name: value.to(DEVICE) for name, value in batch.items()})
+    assert loss.device.type == DEVICE
     assert loss.item() == pytest.approx(language.teacher()(**batch).loss.item(), 1e-4)
