@@ -46,6 +46,8 @@ def environment(site: Path, rehearse: bool) -> dict[str, str]:
         **(REHEARSAL if rehearse else {}),
         "PYTHONPATH": os.pathsep.join(map(str, (ROOT, site))),
         "PYTHONUNBUFFERED": "1",
+        # Or each worker and rank would compile the wheels' source again.
+        "PYTHONDONTWRITEBYTECODE": "",
         "HF_HUB_OFFLINE": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
@@ -97,4 +99,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running stage ends too
     sys.exit(main())
