@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from . import check
-from .targets import score_command
+from .targets.scoring import command as score_command
 
 # Each adds its parser, and sets `run` to a function of the parsed arguments that returns the exit status.
 COMMANDS: tuple[Callable[["argparse._SubParsersAction[argparse.ArgumentParser]"], None], ...] = (

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..backends.interface import Losses
 from ..kernels.table import upload
 from ..sharding import is_dtensor
+from .marks import Marks
 
 type Scalar = float | Tensor
 
@@ -52,6 +53,7 @@ class Window:
     """
 
     def __init__(self) -> None:
+        self.marks = Marks()
         self.passes: list[Scalar] = []
         """The loss of each backward pass that was seen to add to the gradients, or NaN if it is not known."""
         self.grad_scale: Scalar | None = None

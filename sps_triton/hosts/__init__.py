@@ -6,16 +6,15 @@ from types import ModuleType
 
 import wrapt
 
-from . import accelerate, torch, trainer
+from . import accelerate, torch, trainer, trl
 
-__all__ = ["accelerate", "torch", "trainer"]
+__all__ = ["accelerate", "torch", "trainer", "trl"]
 
 # A module of a host, and the adapter whose `install(module)` patches it.
 ADAPTERS: dict[str, str] = {
     "deepspeed.runtime.engine": "deepspeed",
     "transformers.integrations.deepspeed": "trainer.deepspeed",
     "transformers.trainer": "trainer",
-    "trl.trainer.sft_trainer": "trl",
 }
 
 

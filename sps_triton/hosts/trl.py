@@ -1,55 +1,54 @@
 """TRL's SFTTrainer, which builds its loss outside the model and records metrics while it does."""
 
-from collections.abc import Callable
+from argparse import Namespace
 from functools import partial
-from types import ModuleType
-from typing import Any
+from typing import Protocol
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
 from ..optim import find_optimizer
-from ..targets import LossSource
-from ..targets.source import ITEMS
-from . import loss_graph
-from .patching import Host
-from .trainer import batches
-
-HOST = Host("trl")
+from ..targets import LossSource, students
+from ..targets.source import ITEMS, Batch
+from .registry import Host, Original
+from .trainer.batches import Trainer, teachers_loss
 
 
-def install(module: ModuleType) -> None:
-    # Without this patch a Teacher or Column is refused like that of any other TRL trainer.
-    HOST.patch(getattr(module, "SFTTrainer", module), "compute_loss", _compute_loss, needed=False)
+class SFTTrainer(Trainer, Protocol):
+    args: Namespace
+    label_smoother: object
+    compute_loss_func: object
 
 
+@Host("trl").patch(
+    "trl.trainer.sft_trainer:SFTTrainer.compute_loss",
+    why="Its loss gets the teacher's, without the teacher entering its metrics.",
+    otherwise="A `Teacher` or `Column` is refused, as under TRL's other trainers.",
+)
 def _compute_loss(
-    original: Callable[..., Any], trainer: Any, model: Module, inputs: Any, *args: Any, **kwargs: Any
-) -> Any:
+    original: Original[Tensor],
+    trainer: SFTTrainer,
+    model: Module,
+    inputs: Batch,
+    *args: object,
+    **kwargs: object,
+) -> Tensor:
+    import transformers
+
     optimizer = find_optimizer(trainer)
-    source = None if optimizer is None else optimizer.target
-    if optimizer is None or not isinstance(source, LossSource):
+    if not (optimizer and isinstance(source := optimizer.target, LossSource) and torch.is_grad_enabled()):
         return original(trainer, model, inputs, *args, **kwargs)
-    batch, items = dict(inputs), kwargs.get(ITEMS)
-    loss = original(trainer, model, inputs, *args, **kwargs)
-    if getattr(loss, "grad_fn", None) is None or getattr(trainer.args, "loss_type", None) == "dft":
-        return loss
-    student = batches.student_of(trainer, optimizer, model)
-    if student is None or loss_graph.is_marked(loss, source):
-        return loss
-    from transformers import Trainer
-
-    stock = partial(Trainer.compute_loss, trainer)
-    if trainer.label_smoother is not None or trainer.compute_loss_func is not None:
-        loss_graph.mark(
-            loss, source, partial(batches.teachers_loss, stock, trainer, source, student, batch, items)
-        )
-        return loss
-    teachers = student.loss_of(source, {**batch, ITEMS: items})
-
-    def scaled() -> Tensor:
-        """The stock method scales a stand-in's loss as TRL scales the student's."""
-        return stock(lambda **_: {"loss": teachers()}, {}, num_items_in_batch=items)
-
-    loss_graph.mark(loss, source, scaled)
-    return loss
+    student, marks = students.bind(optimizer, model), optimizer.window.marks
+    batch, items, since = dict(inputs), kwargs.get(ITEMS), marks.count
+    result = original(trainer, model, inputs, *args, **kwargs)
+    if student is None or trainer.args.loss_type != "nll":
+        return result
+    stock = partial(transformers.Trainer.compute_loss, trainer)
+    if trainer.label_smoother is None and trainer.compute_loss_func is None:
+        # The stock method scales a stand-in's loss as TRL scales the student's.
+        loss = partial(source.loss, {**batch, **student.columns, ITEMS: items}, student.vocabulary)
+        target = partial(stock, lambda **_: {"loss": loss()}, {}, num_items_in_batch=items)
+    else:
+        target = partial(teachers_loss, stock, trainer, student, batch, items)
+    return marks.mark(result, result[0] if isinstance(result, tuple) else result, target, since)

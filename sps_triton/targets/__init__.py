@@ -1,9 +1,23 @@
 """Where a batch's target comes from. Nothing here imports Transformers or Datasets until it is used."""
 
-from .column import Column
-from .config import from_config
-from .scoring import score
+from collections.abc import Mapping
+
+from .scoring.column import Column
+from .scoring.job import score
 from .source import LossSource
-from .teacher import Teacher
+from .teachers.teacher import Teacher
 
 __all__ = ["Column", "LossSource", "Teacher", "from_config", "score"]
+
+
+def from_config[T](value: T) -> T | LossSource:
+    """The `Teacher` of {"teacher": name} or the `Column` of {"column": name}. Other values pass through."""
+    if not isinstance(value, Mapping):
+        return value
+    match list(value.items()):
+        case [("teacher" | "column" as kind, str(name))] if name:
+            return Teacher(name) if kind == "teacher" else Column(name)
+    raise ValueError(
+        f'"target": {dict(value)!r} is not valid: it must be a number, {{"teacher": "name-or-path"}} or '
+        '{"column": "name"}.'
+    )

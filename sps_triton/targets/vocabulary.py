@@ -4,14 +4,24 @@ import json
 import sys
 import zlib
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from torch.nn import Module
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 # Fine-tunes rename the reserved tokens at either end of a vocabulary, and leave these alone.
 _COMPARED_IDS = range(1024, 4096)
 # float32 holds whole numbers up to here, and a stored column passes through float32.
 EXACT = 2**24
+
+
+@runtime_checkable
+class Tokenizer(Protocol):
+    def __len__(self) -> int: ...
+    def get_vocab(self) -> dict[str, int]: ...
+    def get_added_vocab(self) -> dict[str, int]: ...
 
 
 @dataclass(frozen=True)
@@ -24,20 +34,23 @@ class Vocabulary:
     """Whether each position is scored on the next one's label."""
 
     @staticmethod
-    def of(module: Module, tokenizer: Any = None) -> "Vocabulary":
+    def of(module: Module, tokenizer: object = None) -> "Vocabulary":
         """Without a `tokenizer`, the one that is stored beside the model stands in."""
         model = transformers_model(module)
         if model is None:
             return Vocabulary()
         size = getattr(model.config.get_text_config(decoder=True), "vocab_size", None) or 0
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
-        if size and not hasattr(tokenizer, "get_vocab"):
+        if size and model.name_or_path and not isinstance(tokenizer, Tokenizer):
             tokenizer = _stored_tokenizer(model.name_or_path, size)
-        fingerprint = _fingerprint(tokenizer) if hasattr(tokenizer, "get_vocab") else 0
-        return Vocabulary(size, fingerprint, None if model.get_output_embeddings() is None else causal(model))
+        fingerprint = _fingerprint(tokenizer) if isinstance(tokenizer, Tokenizer) else 0
+        # A decoder that was cut out of BART or its kin is given labels that are already shifted.
+        decoder_only = not (model.config.is_encoder_decoder or hasattr(model.config, "decoder_layers"))
+        causal = None if model.get_output_embeddings() is None else decoder_only and model.can_generate()
+        return Vocabulary(size, fingerprint, causal)
 
     @staticmethod
-    def of_tokenizer(tokenizer: Any) -> "Vocabulary":
+    def of_tokenizer(tokenizer: Tokenizer) -> "Vocabulary":
         return Vocabulary(len(tokenizer), _fingerprint(tokenizer))
 
     def require_same(self, student: "Vocabulary", teacher: str) -> None:
@@ -59,17 +72,11 @@ class Vocabulary:
             )
 
 
-def transformers_model(module: Module) -> Any:
+def transformers_model(module: Module) -> "PreTrainedModel | None":
     """The outermost Transformers model in `module`, which DDP, FSDP, PEFT and the like may wrap."""
     modeling = sys.modules.get("transformers.modeling_utils")
     kind = modeling.PreTrainedModel if modeling else ()
     return next((inner for inner in module.modules() if isinstance(inner, kind)), None)
-
-
-def causal(model: Any) -> bool:
-    # A decoder that was cut out of BART or its kin is given labels that are already shifted.
-    decoder_only = not (model.config.is_encoder_decoder or hasattr(model.config, "decoder_layers"))
-    return decoder_only and model.can_generate()
 
 
 def _merely_padded(one: int, other: int) -> bool:
@@ -78,9 +85,7 @@ def _merely_padded(one: int, other: int) -> bool:
     return large - small <= max(0.025 * large, alignment - 1, 4)
 
 
-def _stored_tokenizer(name: str, size: int) -> Any:
-    if not name:
-        return None
+def _stored_tokenizer(name: str, size: int) -> Tokenizer | None:
     from transformers import AutoTokenizer
 
     try:
@@ -90,7 +95,7 @@ def _stored_tokenizer(name: str, size: int) -> Any:
     return tokenizer if _merely_padded(len(tokenizer), size) else None
 
 
-def _fingerprint(tokenizer: Any) -> int:
+def _fingerprint(tokenizer: Tokenizer) -> int:
     added = tokenizer.get_added_vocab()
     tokens = sorted((i, token) for token, i in tokenizer.get_vocab().items() if token not in added)
     compared = [pair for pair in tokens if pair[0] in _COMPARED_IDS] or tokens

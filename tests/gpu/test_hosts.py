@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from sps_triton import Column, SPSAdam, Teacher, stats
-from sps_triton.targets import examples
-from sps_triton.targets.column import records
+from sps_triton.targets.scoring import workers
 from tests import language
 from tests.hosts import hosts
 from tests.language import assert_same_run
@@ -79,12 +78,10 @@ def test_fp16_overflows_are_skipped_and_their_losses_dropped():
 
 def test_a_column_that_was_scored_on_the_gpu_and_a_resumed_run(tmp_path):
     language.teacher().save_pretrained(tmp_path / "teacher")
-    (teacher,), rows = Teacher(tmp_path / "teacher").copies(None, 1), language.rows()
+    teacher, rows = next(workers.copies(Teacher(tmp_path / "teacher"), None)), language.rows()
     assert teacher.model.device.type == DEVICE
-    for places, batch in examples.batches(rows, 64, causal=True):
-        scored = records(teacher.example_losses(batch).cpu(), batch, teacher.vocabulary)
-        for place, record in zip(places, scored.tolist(), strict=True):
-            rows[place]["teacher_loss"] = record
+    for row, record in zip(rows, workers.score_rows(teacher, rows, 64).tolist(), strict=True):
+        row["teacher_loss"] = record
     args = {"output_dir": tmp_path, "save_strategy": "steps", "save_steps": 4}
     unbroken = hosts.train(hosts.trainer(Column(), train_dataset=rows, args=args))
     assert_same_run(unbroken, hosts.expected("column"), tolerance=1e-3)

@@ -98,7 +98,7 @@ def in_place(loss):
         (lambda loss: loss, 1),
         (in_place, 0.25),
         (lambda loss: loss * torch.tensor(3.0) / 2, 1.5),
-        (lambda loss: (loss.double() + loss.square()).mean(), 1),
+        (lambda loss: (loss.double() + loss.detach().square()).mean(), 1),
         (lambda loss: sum([loss] * 2000), 2000),
         (lambda loss: reduce(lambda x, _: x / 2 + x / 2, range(100), loss), 1),
         (lambda loss: (loss * torch.tensor([1.0, 2.0])).mean() + loss, 2.5),

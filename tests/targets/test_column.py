@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import pytest
 import torch
-from datasets import Dataset
+from datasets import Dataset, load_from_disk
 
-from sps_triton import Column, score
+from sps_triton import Column, Teacher, score
 from tests import language
+from tests.hosts import hosts
 
 
 @pytest.fixture(scope="module")
@@ -22,9 +25,25 @@ def test_the_loss_is_the_teachers_in_either_scale(rows):
     assert Column().loss({**batch, "teacher_loss": transposed}) == Column().loss(batch)
 
 
-def test_format_1_stays_readable():
-    batch = {"labels": torch.tensor([[9, 5, -100, 7]]), "teacher_loss": [[1, 3.0, 2, 12, 1, 48, 0]]}
-    assert Column().loss(batch) == 1.5
+FORMAT_1 = Path(__file__).parent / "saved" / "format1"
+"""`sps-triton score teacher data scored`, as version 0.1.0 (commit 241da7b) ran it."""
+
+
+@pytest.mark.usefixtures("hosts_on_the_cpu")
+def test_a_column_in_format_1_trains_as_its_teacher_does_and_knows_its_tokenizer():
+    scored, taught = load_from_disk(FORMAT_1 / "scored"), Teacher(FORMAT_1 / "teacher").model
+    run = hosts.train(hosts.trainer(Column(), train_dataset=scored, processing_class=language.tokenizer()))
+    language.assert_same_run(run, language.plain_loop(language.model(), taught))
+    with pytest.raises(ValueError, match="same ids stand for other tokens"):
+        hosts.trainer(Column(), train_dataset=scored, processing_class=language.tokenizer("other")).train()
+
+
+def test_format_1_is_what_scoring_still_writes():
+    saved = load_from_disk(FORMAT_1 / "scored")
+    again = score(Dataset.from_list(language.rows()), FORMAT_1 / "teacher")
+    assert again.features == saved.features
+    for new, old in zip(again["teacher_loss"], saved["teacher_loss"], strict=True):
+        assert new == [old[0], pytest.approx(old[1], 1e-5), *old[2:]]
 
 
 def relabelled(batch, value):

@@ -2,19 +2,19 @@
 
 import pytest
 import torch
-from datasets import Dataset, DatasetDict, load_from_disk
+from datasets import Dataset, DatasetDict, List, Value, load_from_disk
 from transformers import LlavaConfig, LlavaForConditionalGeneration
 
 from sps_triton import Teacher, score
 from sps_triton.cli import main
-from sps_triton.targets import scoring, workers
+from sps_triton.targets.scoring import workers
 from tests import language
 
 
 @pytest.fixture
 def job(tmp_path, monkeypatch):
     """A teacher and a data set on disk, under names that a shell would trip over, in blocks of four."""
-    monkeypatch.setattr(scoring, "_SMALLEST_BLOCK", 4)
+    monkeypatch.setattr("sps_triton.targets.scoring.job._SMALLEST_BLOCK", 4)
     teacher, data = tmp_path / "lé teacher", tmp_path / "the $data"
     language.teacher().save_pretrained(teacher)
     language.tokenizer().save_pretrained(teacher)
@@ -122,7 +122,7 @@ def test_the_last_shard_to_finish_writes_the_output(job, tmp_path):
 
 
 def test_an_interrupted_job_resumes_with_what_it_had(job, monkeypatch):
-    original, calls = workers._score_rows, []
+    original, calls = workers.score_rows, []
 
     def counted(*given):
         calls.append(None)
@@ -130,7 +130,7 @@ def test_an_interrupted_job_resumes_with_what_it_had(job, monkeypatch):
             raise KeyboardInterrupt
         return original(*given)
 
-    monkeypatch.setattr(workers, "_score_rows", counted)
+    monkeypatch.setattr(workers, "score_rows", counted)
     limit = 3
     with pytest.raises(KeyboardInterrupt):
         main(["score", *job, "--devices", "cpu"])
@@ -189,3 +189,66 @@ def test_what_cannot_work_is_named_and_nothing_is_lost(job, tmp_path, capsys):
         assert main(["score", *arguments]) == 1
         assert message in capsys.readouterr().err
     assert files(tmp_path) == before
+
+
+IDS = [5, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (Dataset.from_dict({"input_ids": []}), "no examples"),
+        (Dataset.from_dict({"input_ids": [IDS]}).filter(lambda _: False), "no examples"),
+        (DatasetDict(), "no examples"),
+        ({"input_ids": [str(IDS)]}, "json.loads"),
+        ({"input_ids": [["a", "b"]]}, "flat list of ids"),
+        ({"input_ids": [[IDS]]}, "flat list of ids"),
+        ({"input_ids": [[5.0, 6.5]]}, "flat list of ids"),
+        ({"input_ids": IDS}, "flat list of ids"),
+        ({"input_ids": [IDS, []]}, '"input_ids": []'),
+        ({"input_ids": [IDS, None]}, '"input_ids": None'),
+        ({"input_ids": [[5, None]]}, "[5, None]"),
+        ({"input_ids": [[5, -100]]}, "[5, -100]"),
+        ({"input_ids": [[5, 48]]}, "holds token 48"),
+        ({"input_ids": [IDS], "labels": [str(IDS)]}, "json.loads"),
+        ({"input_ids": [IDS] * 2, "labels": [IDS, None]}, '"labels": None'),
+        ({"input_ids": [IDS], "labels": [[-1, 6, 7]]}, "-100 for none"),
+        ({"input_ids": [IDS], "label": ["spam"]}, "one class"),
+        ({"input_ids": [IDS], "label": [0.5]}, "live Teacher"),
+        ({"input_ids": [IDS], "label": [1]}, '3 tokens and 1 "labels"'),
+        ({"input_ids": [IDS], "attention_mask": [[1, 1]]}, '3 tokens and 2 "attention_mask"'),
+        ({"input_ids": [IDS], "seq_lengths": [[2, 2]]}, '3 tokens and 4 "position_ids"'),
+    ],
+)
+def test_data_that_cannot_be_scored_gets_a_message_and_no_output(job, tmp_path, capsys, data, message):
+    (Dataset.from_dict(data) if type(data) is dict else data).save_to_disk(tmp_path / "bad")
+    assert main(["score", job[0], str(tmp_path / "bad"), job[2]]) == 1
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out put").exists()
+
+
+def test_a_class_that_the_teacher_does_not_have_is_refused():
+    with pytest.raises(ValueError, match=r"label 3.*3 classes"):
+        score(Dataset.from_dict({"input_ids": [IDS], "label": [3]}), language.model("classifier"))
+
+
+@pytest.mark.parametrize("mask", ["bool", "float32", "int8"])
+def test_compact_types_and_masks_of_any_type(mask):
+    data = Dataset.from_dict({"input_ids": [IDS], "attention_mask": [[1, 1, 1]]})
+    data = data.cast_column("input_ids", List(Value("uint16"), 3))
+    assert_scored(score(data.cast_column("attention_mask", List(Value(mask))), language.teacher()))
+
+
+def test_an_empty_split_beside_others_is_saved_so_that_it_opens(job):
+    data = load_from_disk(job[1])
+    scored = score(DatasetDict(train=data, test=data.select([])), job[0], job[2])
+    assert len(scored["test"]) == 0
+    assert_scored(scored["train"])
+
+
+def test_teachers_in_two_subfolders_are_two_jobs(job):
+    for name in "ab":
+        language.model(seed=ord(name)).save_pretrained(f"{job[0]}/{name}")
+    data = load_from_disk(job[1])
+    score(data, Teacher(job[0], subfolder="a"), job[2], shard=(0, 2))
+    assert_scored(score(data, Teacher(job[0], subfolder="b"), job[2]), language.model(seed=ord("b")))

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from sps_triton import Column, SPSAdam, Teacher
-from sps_triton.targets import from_config, token_losses
+from sps_triton.targets import from_config
+from sps_triton.targets.teachers import losses
 from sps_triton.targets.vocabulary import Vocabulary
 from tests import language
 
@@ -15,7 +16,7 @@ BATCH = language.collate(language.rows(6))
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "t5"])
 def test_the_loss_is_the_models_own_in_either_scale(kind, monkeypatch):
-    monkeypatch.setattr(token_losses, "CHUNK", 7 * language.VOCABULARY)
+    monkeypatch.setattr(losses, "CHUNK", 7 * language.VOCABULARY)
     network = language.model(kind, **({"final_logit_softcapping": 0.05} if kind == "gemma2" else {}))
     total, count = (value.item() for value in language.summed_loss(network, BATCH))
     teacher = Teacher(network)
@@ -26,7 +27,7 @@ def test_the_loss_is_the_models_own_in_either_scale(kind, monkeypatch):
 
 
 def test_logits_are_made_in_chunks(monkeypatch):
-    monkeypatch.setattr(token_losses, "CHUNK", 7 * language.VOCABULARY)
+    monkeypatch.setattr(losses, "CHUNK", 7 * language.VOCABULARY)
     sizes, linear = [], torch.nn.functional.linear
 
     def recording(inputs, weight, bias):
@@ -35,7 +36,7 @@ def test_logits_are_made_in_chunks(monkeypatch):
 
     monkeypatch.setattr(torch.nn.functional, "linear", recording)
     Teacher(language.model()).loss(BATCH)
-    assert (max(sizes), sum(sizes)) == (7, BATCH["labels"].numel())
+    assert (max(sizes), sum(sizes)) == (7, 1 + BATCH["labels"].numel())
 
 
 def test_a_classifier_teaches_with_its_own_loss_and_a_language_model_cannot():

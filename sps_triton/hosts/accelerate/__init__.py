@@ -9,7 +9,8 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from ...optim import PolyakOptimizer, find_optimizer
-from .. import deepspeed_auto, students
+from ...targets import students
+from .. import deepspeed_auto
 from ..registry import Host, Original
 from . import reach
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...optim import PolyakOptimizer
-from .. import students
+from ...targets import students
 from . import copies
 from .host import HOST, nothing
 from .layouts import Flat, Plain, layout_of

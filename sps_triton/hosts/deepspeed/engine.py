@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 
 from ...engine.options import refuse_adam_lr
 from ...optim import PolyakOptimizer
+from ...targets import students
 from ...versions import bounds, tested
-from .. import students
 from . import config
 from .binding import Binding
 from .checkpoints import Checkpoints

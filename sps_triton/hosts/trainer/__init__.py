@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from . import batches, logs, model_card, schedule, set_up
+from . import logs, model_card, schedule, set_up
 from .host import HOST
 from .set_up import use_optimizer
 
@@ -16,8 +16,6 @@ def install(module: ModuleType) -> None:
     HOST.patch(trainer, "_prepare_for_training", set_up.prepare_for_training)
     HOST.patch(trainer, "create_optimizer", set_up.create_optimizer)
     HOST.patch(trainer, "create_scheduler", schedule.create_scheduler)
-    HOST.patch(trainer, "_get_dataloader", batches.get_dataloader)
-    HOST.patch(trainer, "training_step", batches.training_step)
     HOST.patch(trainer, "_clip_grad_norm", logs.clip_grad_norm)
     HOST.patch(trainer, "_get_grad_norm", logs.get_grad_norm)
     HOST.patch(trainer, "log", logs.log)

@@ -8,7 +8,7 @@ from typing import Any
 from ...engine.options import refuse_adam_lr
 from ...optim import PolyakOptimizer, find_optimizer
 from ..patching import shadowed
-from . import deepspeed, groups
+from . import batches, deepspeed, groups
 from .host import HOST, TRAINER
 from .schedule import as_multipliers
 
@@ -56,7 +56,8 @@ def training_loop(original: Callable[..., Any], trainer: Any, *args: Any, **kwar
     if trainer.optimizer is None and (factory := _factory(trainer)):
         options = {"params": [p for p in trainer.model.parameters() if p.requires_grad], **factory[1]}
         trainer.optimizer = factory[0](**options)
-    return original(trainer, *args, **kwargs)
+    with batches.giving_targets(trainer):
+        return original(trainer, *args, **kwargs)
 
 
 def prepare_for_training(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:

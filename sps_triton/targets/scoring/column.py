@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from .source import Batch, LossSource, divided
-from .token_losses import IGNORED, scored_labels
-from .vocabulary import EXACT, Vocabulary
+from ..source import IGNORED, Batch, LossSource, divided, scored_labels
+from ..vocabulary import EXACT, Vocabulary
 
 DEFAULT_NAME = "teacher_loss"
 
@@ -28,9 +27,7 @@ def records(losses: Tensor, batch: Batch, teacher: Vocabulary) -> Tensor:
     rows[:, _FORMAT] = FORMAT
     rows[:, _LOSS] = losses
     rows[:, [_COUNT, _CHECKSUM]] = _label_figures(scored_labels(batch, bool(teacher.causal))).to(rows)
-    rows[:, _CAUSAL] = bool(teacher.causal)
-    rows[:, _SIZE] = teacher.size
-    rows[:, _FINGERPRINT] = teacher.fingerprint
+    rows[:, _CAUSAL:] = torch.tensor([bool(teacher.causal), teacher.size, teacher.fingerprint])
     return rows
 
 
@@ -57,10 +54,9 @@ class Column(LossSource):
         if batch.get("labels") is None:
             raise ValueError(f"{self!r} is checked against the batch's labels, and this batch has none.")
         rows = self._rows(batch[self.name])
-        if student is not None:
-            for causal, size, fingerprint in set(map(tuple, rows[:, _CAUSAL:].long().tolist())):
-                teacher = Vocabulary(size, fingerprint, bool(causal))
-                teacher.require_same(student, f"the teacher that scored {self!r}")
+        for causal, size, fingerprint in set(map(tuple, rows[:, _CAUSAL:].long().tolist())):
+            teacher = Vocabulary(size, fingerprint, bool(causal))
+            teacher.require_same(student or Vocabulary(), f"the teacher that scored {self!r}")
         labels = scored_labels(batch, bool(rows[0, _CAUSAL]))
         count, checksum = _label_figures(labels).sum(0).tolist()
         total, scored_count, scored_checksum = rows[:, _LOSS : _CHECKSUM + 1].sum(0).tolist()
@@ -72,12 +68,13 @@ class Column(LossSource):
                 "first, store the labels in the data set, and then score. A collator may only pad "
                 "on the right."
             )
-        total, count = torch.tensor([total, count], dtype=torch.float32, device=labels.device)
-        return divided(total, count, batch)
+        return divided(torch.tensor(total, dtype=torch.float32, device=labels.device), count, batch)
 
     def _rows(self, stored: object) -> Tensor:
         if isinstance(stored, list) and stored and isinstance(stored[0], Tensor):
             stored = torch.stack(stored, dim=1)  # torch's default collator transposes lists
+        if isinstance(stored, Tensor) and stored.dtype == torch.int32:
+            stored = stored.view(torch.float32)  # the Trainer carries the bits, which it would cast as floats
         if isinstance(stored, Tensor) and stored.dtype in (torch.bfloat16, torch.float16):
             raise ValueError(f"{self!r} was cast to {stored.dtype}, which ruins it: leave it in float32.")
         try:

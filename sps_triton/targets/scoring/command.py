@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
+from ..teachers.teacher import Teacher
 from .column import DEFAULT_NAME
-from .scoring import BATCH_TOKENS, score
-from .teacher import Teacher
+from .job import BATCH_TOKENS, score
 
 
 def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -43,9 +43,7 @@ def _devices(text: str) -> list[torch.device]:
     try:
         return [torch.device(f"cuda:{name}" if name.isdigit() else name) for name in text.split(",")]
     except RuntimeError as error:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a list of devices, such as cuda:0,cuda:1"
-        ) from error
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list such as cuda:0,cuda:1") from error
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -57,9 +55,9 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         dataset = datasets.load_from_disk(arguments.input)
     except FileNotFoundError as error:
-        raise ValueError(
-            f"{arguments.input} is not a folder that a data set's save_to_disk wrote."
-        ) from error
+        raise ValueError(f"{arguments.input} is not a folder that save_to_disk wrote.") from error
+    except IndexError as error:  # datasets saves an empty split in no file, and then cannot load it
+        raise ValueError(f"{arguments.input} has a split with no examples: save it without that.") from error
     tokenizer = arguments.tokenizer
     options = {"device_map": "auto"} if arguments.split_model else {}
     scored = score(

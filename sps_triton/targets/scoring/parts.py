@@ -4,11 +4,11 @@ Everything appears by a rename, so jobs may be killed at any time, or run at onc
 """
 
 import contextlib
-import io
 import shutil
 import uuid
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,9 +27,8 @@ class Parts:
     """`job` identifies the data, the teacher and the column, so that the blocks of two jobs never mix."""
 
     def __init__(self, output: Path, job: str) -> None:
-        self.output = output
-        self._job = job
-        self._folder = output.with_name(f"{output.name}.parts") / job
+        self.output, self._job = output, job
+        self.folder = output.with_name(f"{output.name}.parts") / job
 
     def finished(self) -> bool:
         """Whether the output is this job's. Anything else in its place is refused."""
@@ -41,41 +40,30 @@ class Parts:
         return True
 
     def _path(self, block: Block) -> Path:
-        return self._folder / f"{block.split}-{block.start}-{block.stop}.npy"
-
-    def open(self) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
+        return self.folder / f"{block.split}-{block.start}-{block.stop}.npy"
 
     def __contains__(self, block: Block) -> bool:
         return self._path(block).exists()
 
     def __getitem__(self, block: Block) -> np.ndarray:
         try:
-            return np.load(self._path(block), allow_pickle=False)
+            return np.load(path := self._path(block), allow_pickle=False)
         except (ValueError, EOFError) as error:
-            raise ValueError(
-                f"{self._path(block)} is damaged: remove it and run the command again."
-            ) from error
+            raise ValueError(f"{path} is damaged: remove it and run the command again.") from error
 
     def __setitem__(self, block: Block, records: np.ndarray) -> None:
-        content, temporary = io.BytesIO(), self._temporary()
-        np.save(content, records)
-        temporary.write_bytes(content.getvalue())
+        np.save(temporary := self.folder / f"{uuid.uuid4().hex}.npy", records)
         temporary.replace(self._path(block))
 
-    def _temporary(self) -> Path:
-        return self._folder / f"{uuid.uuid4().hex}.tmp"
-
-    def publish(self, dataset: Any) -> None:
-        temporary = self._temporary()
+    def publish(self, save: Callable[[Path], None]) -> None:
         try:
-            dataset.save_to_disk(temporary)
+            save(temporary := self.folder / uuid.uuid4().hex)
             (temporary / _MARKER).write_text(self._job, encoding="ascii")
             temporary.replace(self.output)
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
 
     def clean_up(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
         with contextlib.suppress(OSError):  # another job's blocks may be in it
-            self._folder.parent.rmdir()
+            self.folder.parent.rmdir()

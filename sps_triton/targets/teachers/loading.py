@@ -1,33 +1,33 @@
 """Loads a teacher by its name or folder."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch.nn import Module
 
-# Under FSDP with this set, `from_pretrained` leaves all but each node's first rank with zeros or nothing.
-_FIRST_RANK_ALONE = "FSDP_CPU_RAM_EFFICIENT_LOADING"
-
-
-def loads_on_first_rank_alone() -> bool:
-    return os.environ.get(_FIRST_RANK_ALONE, "").lower() in ("1", "true", "yes", "on", "y", "t")
+from .placement import FIRST_RANK_ALONE, Fsdp, Placement, Zero3
 
 
 @contextmanager
-def on_every_rank() -> Iterator[None]:
-    """Within this, a load gives each rank the weights."""
-    setting = os.environ.pop(_FIRST_RANK_ALONE, None)
+def _settings_of(placement: Placement) -> Iterator[None]:
+    """`from_pretrained` reads how to shard from the process's settings, which are the student's."""
+    from transformers.integrations import deepspeed
+
+    students = deepspeed._hf_deepspeed_config_weak_ref and deepspeed._hf_deepspeed_config_weak_ref()
+    alone = None if isinstance(placement, Fsdp) else os.environ.pop(FIRST_RANK_ALONE, None)
+    deepspeed.unset_hf_deepspeed_config()
     try:
+        # While this object lives, each layer is sharded as it is made.
+        _config = isinstance(placement, Zero3) and deepspeed.HfDeepSpeedConfig(placement.config())
         yield
     finally:
-        if setting is not None:
-            os.environ[_FIRST_RANK_ALONE] = setting
+        deepspeed.set_hf_deepspeed_config(students) if students else deepspeed.unset_hf_deepspeed_config()
+        os.environ.update({FIRST_RANK_ALONE: alone} if alone else {})
 
 
-def load(name: str, dtype: torch.dtype | None, options: dict[str, Any]) -> Module:
+def load(name: str, placement: Placement, options: Mapping[str, object]) -> Module:
     """The model in the class that it was saved from. `options` go to `from_pretrained`."""
     import transformers
 
@@ -39,15 +39,18 @@ def load(name: str, dtype: torch.dtype | None, options: dict[str, Any]) -> Modul
             f"The teacher {name!r} cannot be loaded: give a folder or Hub name of a Transformers model. One "
             f"that needs its own code must be loaded by your script, and passed as Teacher(model).\n{error}"
         ) from error
-    kind: Any = getattr(transformers, (config.architectures or [""])[0], None)
-    bare = getattr(kind, "__name__", "").endswith("Model") and "Head" not in kind.__name__
+    saved = (config.architectures or [""])[0]
+    kind = getattr(transformers, saved, transformers.AutoModel)
+    bare = saved.endswith("Model") and "Head" not in saved
     if bare or transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         seq2seq = config.is_encoder_decoder
         kind = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
     # A config.json may name an attention kernel on the Hub, which is code too.
     options = {"attn_implementation": None, **options, "trust_remote_code": False, "weights_only": True}
-    with torch.random.fork_rng(devices=[]):
-        model, report = kind.from_pretrained(name, dtype=dtype or "auto", output_loading_info=True, **options)
+    with _settings_of(placement), torch.random.fork_rng(devices=[]):
+        model, report = kind.from_pretrained(
+            name, dtype=placement.dtype or "auto", output_loading_info=True, **options
+        )
     if report["missing_keys"]:
         raise ValueError(
             f"The teacher {name!r} has no trained {', '.join(sorted(report['missing_keys'])[:3])}, so its "

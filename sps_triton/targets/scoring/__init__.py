@@ -1,0 +1,1 @@
+"""Stored teacher losses: the job that writes them, and the column that training reads."""
