@@ -118,8 +118,11 @@ prepare_node() {
     export NUMBA_CACHE_DIR=${NUMBA_CACHE_DIR:-$cache/numba}
     # With no route out, each look at the Hub would wait for its time-out.
     export HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}
-    printf '%s: node %s of %s, %s processes, first node at %s:%s, HF_HUB_OFFLINE=%s\n' \
-        "${0##*/}" "$node_rank" "$nodes" "$processes" "$address" "$port" "$HF_HUB_OFFLINE" >&2
+    # An offloaded step runs on the CPU. torchrun and Accelerate would give each rank one thread, DeepSpeed all.
+    local cores=${SLURM_CPUS_PER_TASK:-$(nproc)}
+    export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cores > processes ? cores / processes : 1))}
+    printf '%s: node %s of %s, %s processes, first node at %s:%s, OMP_NUM_THREADS=%s, HF_HUB_OFFLINE=%s\n' \
+        "${0##*/}" "$node_rank" "$nodes" "$processes" "$address" "$port" "$OMP_NUM_THREADS" "$HF_HUB_OFFLINE" >&2
 }
 
 # torchrun reads each argument as a template, in which $$ stands for $.

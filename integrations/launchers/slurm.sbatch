@@ -28,7 +28,19 @@ if [[ ${SLURM_RESTART_COUNT:-0} == 0 && -e $SPS_JOB_FOLDER ]]; then
 fi
 mkdir -p "$SPS_JOB_FOLDER"
 rm -f "$time_is_up" "$unfinished"
-trap 'echo "slurm.sbatch: the time limit is near, so the script is asked to save." >&2; touch "$time_is_up"' USR1
+
+# In a short job the signal comes at the start, and each start would take one step. Such a job trains for half
+# its time. Slurm may send the signal a minute early, hence the 660.
+ask_to_save() {
+    local elapsed=$1 end left
+    end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$SLURM_JOB_ID" --format=%e) || true
+    if [[ $end =~ ^[0-9]+$ ]] && left=$((end - $(date +%s))) && ((elapsed < left && left <= 660)); then
+        sleep $(((left - elapsed) / 2))
+    fi
+    echo "slurm.sbatch: the time limit is near, so the script is asked to save." >&2
+    touch "$time_is_up"
+}
+trap 'ask_to_save "$SECONDS" &' USR1
 
 # Some versions of srun do not inherit the job's CPUs for each task.
 srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --kill-on-bad-exit=1 \

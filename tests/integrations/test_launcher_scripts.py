@@ -110,6 +110,34 @@ def test_the_users_own_settings_stay(node):
     assert cache.stat().st_mode & 0o777 == 0o700
 
 
+@pytest.mark.parametrize("launcher", ["torchrun.sh", "accelerate.sh", "deepspeed.sh"])
+@pytest.mark.parametrize(("cores", "own", "threads"), [("64", "", "16"), ("2", "", "1"), ("64", "3", "3")])
+def test_the_ranks_share_the_nodes_cores(node, launcher, cores, own, threads):
+    assert node.run(launcher, "train.py", SLURM_CPUS_PER_TASK=cores, OMP_NUM_THREADS=own)[0] == 0
+    assert node.environment(0)["OMP_NUM_THREADS"] == threads
+
+
+# The step signals the batch script at once, as Slurm does in a short job, and ends when it is asked to save.
+SRUN = """#!/bin/sh
+kill -USR1 $PPID
+until [ -e "$SPS_JOB_FOLDER/time-is-up" ]; do /bin/sleep 0.05; done
+"""
+
+
+@pytest.mark.parametrize(
+    ("end", "wait"), [("1300", 150), ("1600", 300), ("90000", 0), ("1000", 0), ("NONE", 0), ("; exit 1", 0)]
+)
+def test_a_short_job_trains_for_half_its_time_and_any_other_saves_at_the_signal(tmp_path, end, wait):
+    programs = {"date": "echo 1000", "squeue": f"echo {end}", "sleep": "echo $1 > slept"}
+    path = jobs.stand_ins(
+        tmp_path, srun=SRUN, **{name: f"#!/bin/sh\n{text}" for name, text in programs.items()}
+    )
+    env = jobs.job_environment(PATH=path, SLURM_JOB_ID="1", SLURM_JOB_NUM_NODES="1")
+    (slept := tmp_path / "slept").write_text("0")
+    jobs.succeed([[jobs.LAUNCHERS / "slurm.sbatch", jobs.LAUNCHERS / "torchrun.sh"]], tmp_path, env)
+    assert wait - 10 <= int(slept.read_text()) <= wait  # less the seconds that the script has run
+
+
 def test_a_cache_that_is_a_link_is_refused(node):
     (node.folder / f"sps-triton-{os.getuid()}").symlink_to(node.folder)
     code, log = node.run("torchrun.sh", "train.py")
