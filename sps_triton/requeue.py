@@ -4,6 +4,8 @@ The batch script catches the scheduler's signal and leaves a file in the job's f
 ranks under every launcher, whereas torchrun and DeepSpeed answer a signal by killing them.
 """
 
+import itertools
+import json
 import os
 import sys
 import time
@@ -17,7 +19,7 @@ FOLDER_VARIABLE = "SPS_JOB_FOLDER"
 TIME_IS_UP = "time-is-up"
 UNFINISHED = "unfinished"
 
-# Agreeing on an answer makes the host wait for the device, so quick steps go by without a look.
+# Agreeing on an answer takes a round trip over the network, so quick steps go by without a look.
 _SECONDS_BETWEEN_LOOKS = 5.0
 _MOST_CALLS_BETWEEN_LOOKS = 100
 
@@ -33,11 +35,16 @@ def is_first_rank() -> bool:
 
 
 def of_first_rank(value: Any) -> Any:
-    """The first rank's `value`, on every rank: nodes see a change to a shared file at different times."""
-    box = [value]
-    if dist.is_initialized():
-        dist.broadcast_object_list(box)
-    return box[0]
+    """The first rank's `value`, on every rank: nodes see a change to a shared file at different times.
+
+    It goes through the ranks' store, because NCCL would need each rank to have chosen its GPU.
+    """
+    if dist.group.WORLD is None:
+        return value
+    store, key = dist.group.WORLD.get_group_store(), f"sps-triton/requeue/{next(_watch.messages)}"
+    if is_first_rank():
+        store.set(key, json.dumps(value))
+    return json.loads(store.get(key))
 
 
 def wait_for_all() -> None:
@@ -47,6 +54,7 @@ def wait_for_all() -> None:
 
 class _Watch:
     def __init__(self) -> None:
+        self.messages = itertools.count()
         self.calls = 0
         self.due = 1
         self.looked = time.monotonic()

@@ -10,7 +10,6 @@ import runpy
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -67,7 +66,7 @@ def _refuse_another_first_step(name: str) -> None:
     """A script with no Trainer would otherwise train with its own optimizer, and say nothing."""
     stepped = False
 
-    def check(optimizer: Optimizer, *_: Any) -> None:
+    def check(optimizer: Optimizer, *_: object) -> None:
         nonlocal stepped
         if not (stepped or isinstance(optimizer, PolyakOptimizer)):
             raise RuntimeError(
@@ -82,7 +81,7 @@ def _refuse_another_first_step(name: str) -> None:
 
 def _run_script(script: Path, arguments: list[str]) -> None:
     # Python looks for imports beside a script, and `-m` has put the working directory in that place.
-    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+    if not sys.flags.safe_path:
         sys.path[0] = str(script.resolve().parent)
     sys.argv[1:] = arguments
     runpy.run_path(str(script.absolute()), run_name="__main__")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..hosts.deepspeed.config import check_config, rule_named
+from ..hosts.deepspeed.modes import unknown
 from ..hosts.deepspeed.values import setting
 from .finding import NOTE, OK, PROBLEM, Finding
 
@@ -60,7 +61,10 @@ def _findings(path: Path) -> Iterator[Finding]:
     named = setting(config, "optimizer.type")
     if named is not None and not re.fullmatch(r"[\w-]+", str(named), re.ASCII):
         raise ValueError(f'optimizer.type is {named!r}, which no optimizer is called: write "SPSAdam".')
-    if (rule := check_config(config)) is not None:
+    rule = check_config(config)
+    for key in unknown(config):
+        yield Finding(NOTE, f'"{key}" is not known: if DeepSpeed reads it, initialize will refuse it.')
+    if rule is not None:
         stage = setting(config, "zero_optimization.stage") or 0
         yield Finding(OK, f"{rule.__name__} is supported with this config (ZeRO stage {stage}).")
     else:

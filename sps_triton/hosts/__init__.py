@@ -6,14 +6,12 @@ from types import ModuleType
 
 import wrapt
 
-from . import accelerate, torch, trainer, trl
+from . import accelerate, deepspeed, torch, trainer, trl
 
-__all__ = ["accelerate", "torch", "trainer", "trl"]
+__all__ = ["accelerate", "deepspeed", "torch", "trainer", "trl"]
 
 # A module of a host, and the adapter whose `install(module)` patches it.
 ADAPTERS: dict[str, str] = {
-    "deepspeed.runtime.engine": "deepspeed",
-    "transformers.integrations.deepspeed": "trainer.deepspeed",
     "transformers.trainer": "trainer",
 }
 

@@ -29,7 +29,7 @@ def check(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     "text",
-    [CLEAN, CLEAN.replace("\n", "\r\n"), CLEAN.replace("1e-08", '"1e-8"'), '{"é": "ü",' + CLEAN[1:]],
+    [CLEAN, CLEAN.replace("\n", "\r\n"), CLEAN.replace("1e-08", '"1e-8"'), '{"_é": "ü",' + CLEAN[1:]],
     ids=["clean", "crlf", "quoted number", "accents"],
 )
 def test_a_supported_config_passes(check, text):
@@ -71,6 +71,12 @@ BAD = {
 def test_a_problem_is_named(check, cause):
     [(kind, text)] = check(BAD[cause])
     assert kind == "problem" and cause in text
+
+
+def test_a_key_that_may_be_the_scripts_own_is_pointed_out(check):
+    (kind, note), verdict = check({**CONFIG, "use_lora": True, "tensorboard": {"enabled": True}})
+    assert (kind, verdict) == ("note", SUPPORTED)
+    assert note.startswith('"use_lora" is not known')
 
 
 def test_each_refused_mode_has_a_line(check):

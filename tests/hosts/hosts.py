@@ -232,6 +232,4 @@ def outcome(network, optimizer, history, unsharded=None):
 
         gathered = deepspeed.zero.GatheredParameters(list(network.parameters()))
     with gathered:
-        if dist.is_initialized():
-            dist.barrier()  # DeepSpeed 0.18 waits only for its last gather, and gloo runs two at once
         return {**run, "weights": language.weights(network)}

@@ -75,6 +75,34 @@ def twice():
     return hosts.outcome(made.model_wrapped, find_optimizer(made), [stats(made)])
 
 
+def experts(stage):
+    """The Trainer's one line over a config that works with its AdamW. Returns logits, and one process's."""
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    def mixtral():
+        torch.manual_seed(0)
+        sizes = {
+            "hidden_size": 16,
+            "intermediate_size": 24,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+        }
+        vocabulary = language.model().config.vocab_size
+        return MixtralForCausalLM(
+            MixtralConfig(vocab_size=vocabulary, num_hidden_layers=1, num_local_experts=4, **sizes)
+        )
+
+    parallel = {"enabled": True, "autoep_size": 2, "use_grouped_mm": False}
+    settings = config(stage, optimizer={"type": "AdamW", "params": ADAMS}, expert_parallel=parallel)
+    made = hosts.trainer(network=mixtral(), args={"deepspeed": settings, "weight_decay": 0.1})
+    made.train()
+    whole = mixtral()
+    language.plain_loop(whole, None, groups=hosts.decay_groups(whole, 0.1))
+    tokens = language.collate(language.rows()[:2])["input_ids"]
+    with torch.no_grad():
+        return [network(tokens).logits for network in (made.model_wrapped, whole, mixtral())]
+
+
 def accelerate(stage, target, folder=None):
     from accelerate import Accelerator
     from accelerate.utils import DeepSpeedPlugin, DummyOptim
@@ -138,6 +166,7 @@ def on_two_ranks(folder):
     cases["auto scheduler"] = partial(auto_scheduler, folder)
     cases["twice"] = twice
     cases["resumed"] = partial(hosts.saved_and_resumed, f"{folder}/run", partial(instance, 3, "teacher"))
+    cases["experts"] = partial(experts, 2)  # last, since DeepSpeed keeps their process groups in globals
     return hosts.each(cases)
 
 
@@ -197,6 +226,13 @@ def test_an_adamw_config_is_left_in_and_its_schedule_peaks_at_one(ranks):
     assert_identical(run, hosts.result(ranks, "auto scheduler"))
     assert run["config"]["optimizer"]["type"] == "AdamW"
     assert run["config"]["scheduler"]["params"]["warmup_max_lr"] == 3e-4
+
+
+def test_the_trainers_one_line_trains_the_experts_of_autoep(ranks):
+    for rank in ranks:
+        assert not isinstance(rank["experts"], str), rank["experts"]
+        found, expected, start = rank["experts"]
+        assert (found - expected).norm() < 1e-3 * (expected - start).norm()
 
 
 def test_a_second_train_starts_a_new_optimizer(ranks):

@@ -1,5 +1,5 @@
-"""The DeepSpeed adapter. Importing it, or its `config` module, does not import DeepSpeed."""
+"""The DeepSpeed adapter. Importing it does not import DeepSpeed."""
 
-from .engine import install
+from . import engine
 
-__all__ = ["install"]
+__all__ = ["engine"]

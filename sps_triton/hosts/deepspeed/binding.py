@@ -1,82 +1,80 @@
 """Joins one Polyak optimizer to one engine: the losses of its backward passes, and its step."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...optim import PolyakOptimizer
 from ...targets import students
-from . import copies
-from .host import HOST, nothing
-from .layouts import Flat, Plain, layout_of
+from ..registry import Original
+from . import checkpoints, config, copies
+from .host import HOST, Engine, nothing
+from .layouts import Flat, layout_of
 from .scaling import LossScale
 from .topology import Topology
 from .values import bf16_has
 from .watch import Watch
 
-_USE_THE_ENGINE = (
-    "A Polyak step size is computed from the loss: call engine.backward(loss), not loss.backward()."
-)
+STEP = HOST.uses("ZeRO's wrappers", "step", why="Our step needs the whole gradient at once.", patched=True)
+ZERO_GRAD = HOST.uses("ZeRO's wrappers", "zero_grad", why="Losses go with their gradient.", patched=True)
 
 
 class Binding:
-    def __init__(self, engine: Any, optimizer: PolyakOptimizer, topology: Topology) -> None:
+    def __init__(self, engine: Engine, optimizer: PolyakOptimizer, topology: Topology) -> None:
         wrapper = engine.optimizer
         self.optimizer = optimizer
-        self.layout = layout_of(wrapper, optimizer, topology)
+        self.layout = layout = layout_of(wrapper, optimizer, topology)
+        self.scale = LossScale(engine)
+        self._engine = engine
         self._topology = topology
-        self._scale = LossScale(engine)
         self._watch = Watch(topology.groups)
-        self._pipeline = engine.pipeline_parallelism
         self._verified = False
-        self._check_copies()
         # Only a loss scale, or a config that asks, is worth a wait for the device to learn of a skip.
-        self._reports_skips = engine.fp16_enabled() or bf16_has(
-            engine._config._param_dict, "check_grad_overflow"
-        )
-        if wrapper is optimizer:
-            optimizer.host_step = lambda: self._step(nothing)
-            return
-        HOST.patch(wrapper, "step", self._step)
-        # The optimizer's groups now hold master copies, and the gradients are on the model's parameters.
-        optimizer.stands_for = list(topology.groups)
-        optimizer.zero_grad = nothing  # type: ignore[method-assign]
-        if self.layout.ZERO_GRAD_DROPS:
-            HOST.patch(wrapper, "zero_grad", self._zero_grad)
-
-    def _check_copies(self) -> None:
-        optimizer, layout, topology = self.optimizer, self.layout, self._topology
+        asked = bf16_has(engine._config._param_dict, "check_grad_overflow")
+        self._reports_skips = engine.fp16_enabled() or asked
         if isinstance(layout, Flat):
+            checkpoints.adapt(layout)
             compact = bool(optimizer.STATE_KEYS) and optimizer.state_dtype == torch.bfloat16
             if compact or any(master.itemsize == 2 for master in layout.masters):
                 copies.require_equal_cuts(topology, layout.pieces)
         # Values otherwise wait for the first step, since a checkpoint may yet be loaded over them.
         if topology.stages == 1 and not any(map(topology.is_split, topology.names)):
             copies.require_equal_values(topology)
+        if wrapper is optimizer:
+            optimizer.host_step = lambda: self._step(nothing)
+            return
+        STEP.wrap(wrapper, self._step)
+        # The optimizer's groups now hold master copies, and the gradients are on the model's parameters.
+        optimizer.stands_for = list(topology.groups)
+        optimizer.zero_grad = nothing  # type: ignore[method-assign]
+        if layout.ZERO_GRAD_DROPS:
+            ZERO_GRAD.wrap(wrapper, self._zero_grad)
 
-    def _zero_grad(self, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _zero_grad(self, zero_grad: Original[None], set_to_none: bool = True) -> None:
         self.optimizer.window.clear()
         self._watch.bypassed = None
-        zero_grad(*args, **kwargs)
+        zero_grad(set_to_none)
 
-    def backward(self, backward: Callable[[Tensor], Any], loss: Tensor, divisor: int) -> Any:
+    def backward(self, backward: Callable[[Tensor], Tensor], loss: Tensor, divisor: int) -> Tensor:
         """Have the engine backpropagate `loss / divisor`, and add that to the window."""
+        if not (isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1):
+            raise ValueError("engine.backward() needs the loss as one number, in a tensor with a gradient.")
         window, watch = self.optimizer.window, self._watch
-        if window and (watch.dropped() or self.layout.starts_again()):
+        if window and watch.dropped():
             window.clear()
         # At stage 0 nothing but the script moves a gradient, so one that is gone was dropped.
-        if isinstance(self.layout, Plain) and watch.bypassed is not None and watch.bypassed.grad is None:
+        if not isinstance(self.layout, Flat) and watch.bypassed is not None and watch.bypassed.grad is None:
             watch.bypassed = None
         students.give_target(self.optimizer, loss)
         part = loss.to(torch.promote_types(loss.dtype, torch.float32)) / divisor
-        part.register_hook(self._scale.impose)
+        part.register_hook(self.scale.impose)
         watch.in_engine = True
         try:
             result = backward(part)
         finally:
             watch.in_engine = False
+        self.layout.after_backward()
         window.divide_next_target(divisor)
         window.add(part)
         if not self.layout.ZERO_GRAD_DROPS:
@@ -87,15 +85,18 @@ class Binding:
         window, watch = self.optimizer.window, self._watch
         bypassed, watch.bypassed = watch.bypassed is not None, None
         # A pipeline runs every backward itself, and only one stage sees the loss.
-        if not self._pipeline and (bypassed or not window):
+        if not self._engine.pipeline_parallelism and (bypassed or not window):
             found = "A backward pass went past the engine." if bypassed else "This step has no loss."
-            raise RuntimeError(f"{found} {_USE_THE_ENGINE}")
+            raise RuntimeError(
+                f"{found} A Polyak step size is computed from the loss: call engine.backward(loss), not "
+                "loss.backward()."
+            )
         if window:
             window.check()
 
     @torch._disable_dynamo
     @torch.no_grad()
-    def _step(self, wrapper_step: Callable[[], Any], closure: None = None) -> Any:
+    def _step(self, wrapper_step: Original[object], closure: None = None) -> None:
         if closure is not None:
             raise TypeError("DeepSpeed takes no closure: call engine.backward(loss), and then engine.step().")
         optimizer, topology = self.optimizer, self._topology
@@ -105,16 +106,16 @@ class Binding:
         shards.copies = [piece.copies for piece in pieces]
         shards.seed = [piece.seed for piece in pieces]
         if not self._verified:
+            config.check_scheduler(self._engine.lr_scheduler, optimizer.name)
             copies.require_equal_values(topology)
             self._verified = True
         optimizer.take_step(
-            shards, topology.ranks, loss_share=topology.loss_share, grad_scale=self._scale.value
+            shards, topology.ranks, loss_share=topology.loss_share, grad_scale=self.scale.value
         )
         del shards  # so that the gradients are freed before the wrapper gathers the weights
 
         tracker = optimizer.tracker
         grad_norm = tracker.grad_norm()
-        self._scale.after_step(grad_norm)
-        result = self.layout.finish(wrapper_step, overflow=self._reports_skips and bool(tracker.skipped()))
-        self.layout.wrapper._global_grad_norm = grad_norm
-        return result
+        self.scale.after_step(grad_norm)
+        self.layout.finish(wrapper_step, overflow=self._reports_skips and bool(tracker.skipped()))
+        vars(self.layout.wrapper)["_global_grad_norm"] = grad_norm  # the engine reports this one

@@ -13,7 +13,7 @@ from ...targets import from_config
 from .modes import refused_modes
 from .values import is_on, number, setting
 
-Rule = type[SPS] | type[SPSIMA] | type[SPSAdam]
+type Rule = type[SPS] | type[SPSIMA] | type[SPSAdam]
 RULES: tuple[Rule, ...] = (SPS, SPSIMA, SPSAdam)
 
 _ARGUMENTS = {"lr", "momentum", "betas", "eps", *Options.__annotations__}
@@ -33,22 +33,24 @@ _DTYPES = {
 _PEAKS = {
     "WarmupLR": ("warmup_max_lr", None),
     "WarmupDecayLR": ("warmup_max_lr", 0.001),
+    "WarmupCosineLR": ("", None),
     "OneCycle": ("cycle_max_lr", None),
+    "LRRangeTest": ("lr_range_test_min_lr", 0.001),
     "OneCycleLR": ("max_lr", None),
     "CyclicLR": ("max_lr", None),
 }
 
 
-def rule_named(name: Any) -> Rule | None:
+def rule_named(name: object) -> Rule | None:
     """The optimizer that a config's `type` names, in any letter case, if it is one of ours."""
     spelling = re.sub("^sps[-_]", "sps", str(name).lower())
     return next((rule for rule in RULES if rule.__name__.lower() == spelling), None)
 
 
-def refuse_misspelling(name: Any) -> None:
+def refuse_misspelling(name: object) -> None:
     if str(name).lower().startswith("sps") and rule_named(name) is None:
         names = {rule.__name__.lower(): rule.__name__ for rule in RULES}
-        close = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0)[0]
+        close = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0)[0]
         raise ValueError(f'There is no optimizer of type "{name}": did you mean "{names[close]}"?')
 
 
@@ -87,17 +89,32 @@ def _check_key(key: str) -> None:
         raise ValueError(f'optimizer.{key} would be ignored: did you mean "params"?')
 
 
-def _check_scheduler(config: Mapping[str, Any], owner: str) -> None:
-    if (kind := setting(config, "scheduler.type")) in _PEAKS:
-        name, default = _PEAKS[kind]
-        given = number(setting(config, f"scheduler.params.{name}"))
-        given = default if given is None else given
-        peaks = [p for p in (given if isinstance(given, tuple) else [given]) if isinstance(p, int | float)]
-        if peaks:
-            refuse_adam_lr(owner, max(peaks), f"scheduler.params.{name}")
+def _check_peaks(peaks: object, owner: str, name: str) -> None:
+    """`peaks` is one rate or one for each group, or a word that a host will replace."""
+    peaks = number(peaks)
+    if rates := [p for p in (peaks if isinstance(peaks, tuple) else [peaks]) if isinstance(p, int | float)]:
+        refuse_adam_lr(owner, max(rates), name)
 
 
-def _problem(check: Callable[..., None], *arguments: Any, place: str = "") -> Iterator[str]:
+def check_scheduler(scheduler: object, owner: str) -> None:
+    """DeepSpeed's own keep their peaks to themselves, where the optimizer would see them late."""
+    for name in ("max_lrs", "org_lrs", "min_lr"):
+        if isinstance(peaks := getattr(scheduler, name, None), list):
+            _check_peaks(list(map(float, peaks)), owner, "the scheduler's peak lr")
+
+
+def _scheduler_problems(config: Mapping[str, Any], owner: str) -> Iterator[str]:
+    given = str(setting(config, "scheduler.type"))
+    for kind in {*_PEAKS, *torch.optim.lr_scheduler.__all__}:
+        if kind.lower() == given.strip().lower():
+            if kind != given:
+                yield f'scheduler.type is "{given}", which DeepSpeed does not know: write "{kind}".'
+            name, default = _PEAKS.get(kind, ("", None))
+            peaks = setting(config, place := f"scheduler.params.{name}")
+            yield from _problem(_check_peaks, default if peaks is None else peaks, owner, place)
+
+
+def _problem(check: Callable[..., None], *arguments: object, place: str = "") -> Iterator[str]:
     try:
         check(*arguments)
     except (ValueError, TypeError) as error:
@@ -112,7 +129,7 @@ def _problems(config: Mapping[str, Any], rule: Rule | None) -> Iterator[str]:
         params = config["optimizer"].get("params")
         for one in [{name: params[name]} for name in params] if isinstance(params, Mapping) else [params]:
             yield from _problem(_check_params, rule, one, place="optimizer.params")
-    yield from _problem(_check_scheduler, config, "A Polyak optimizer" if rule is None else rule.__name__)
+    yield from _scheduler_problems(config, "A Polyak optimizer" if rule is None else rule.__name__)
 
 
 def check_config(config: Mapping[str, Any]) -> Rule | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from .topology import Piece, Topology, held_by_stage_3
 
@@ -40,18 +41,18 @@ def _sum_and_norm(parameter: Any) -> list[float]:
     return [total, -total, float(torch.linalg.vector_norm(values, dtype=torch.float32))]
 
 
-def _claims(topology: Topology) -> Iterator[tuple[list[Any], Any]]:
+def _claims(topology: Topology) -> Iterator[tuple[list[Tensor], dist.ProcessGroup]]:
     """Parameters, with the process group whose ranks should each hold a copy of them."""
     yield from (([weight], group) for weight, group in topology.tied if weight in topology.groups)
     if topology.tensor_ranks > 1:
         whole = [p for p in topology.groups if p.requires_grad and not topology.is_split(p)]
         # ZeRO-3 may cut a parameter over the tensor-parallel ranks too, which leaves no copies.
-        cut_over = [dist.get_world_size(p.ds_process_group) if hasattr(p, "ds_id") else 1 for p in whole]
-        if replicas := [p for p, parts in zip(whole, cut_over, strict=True) if parts <= topology.data_ranks]:
+        parts = {p: dist.get_world_size(p.ds_process_group) for p in whole if hasattr(p, "ds_process_group")}
+        if replicas := [p for p in whole if parts.get(p, 1) <= topology.data_ranks]:
             yield replicas, topology.tensor_group
 
 
-def _largest(topology: Topology, figures: Callable[[Any], list[float]]) -> list[tuple[str, list[float]]]:
+def _largest(topology: Topology, figures: Callable[[Tensor], list[float]]) -> list[tuple[str, list[float]]]:
     """Each copied parameter's name, and the maximum of each of its `figures` over the copies."""
     from deepspeed.accelerator import get_accelerator
 

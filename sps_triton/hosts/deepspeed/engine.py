@@ -1,45 +1,25 @@
 """The patches of `DeepSpeedEngine`. With any other optimizer each runs the original and nothing else."""
 
-from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...engine.options import refuse_adam_lr
 from ...optim import PolyakOptimizer
 from ...targets import students
-from ...versions import bounds, tested
-from . import config
+from ..registry import Original
+from . import config, modes
 from .binding import Binding
-from .checkpoints import Checkpoints
-from .host import HOST, nothing
-from .layouts import Flat
+from .host import ENGINE, HOST, SETTINGS, Engine, nothing
 from .topology import Topology
 
-Original = Callable[..., Any]
+# A key that the Trainer's adapter adds to the config: no scheduler knows the optimizer's groups yet.
+MAY_REGROUP = "_polyak_may_regroup"
+_ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
 
 
-def install(module: ModuleType) -> None:
-    engine = getattr(module, "DeepSpeedEngine", module)
-    for patch in (
-        _is_supported_optimizer,
-        _configure_basic_optimizer,
-        _do_optimizer_sanity_check,
-        _configure_optimizer,
-        _configure_lr_scheduler,
-        backward,
-    ):
-        HOST.patch(engine, patch.__name__, patch)
-
-
-def binding_of(engine: Any) -> Binding | None:
-    # An engine hands the names that it lacks on to its model.
-    return vars(engine).get("_polyak_binding")
-
-
-def _is_supported_optimizer(original: Original, engine: Any, optimizer_name: str) -> bool:
+@HOST.patch(f"{_ENGINE}._is_supported_optimizer", why="A config may name a Polyak optimizer.")
+def _is_supported_optimizer(original: Original[bool], engine: Engine, optimizer_name: str) -> bool:
     if original(engine, optimizer_name):
         return True
     config.refuse_misspelling(optimizer_name)
@@ -49,87 +29,70 @@ def _is_supported_optimizer(original: Original, engine: Any, optimizer_name: str
     return True
 
 
-def _configure_basic_optimizer(original: Original, engine: Any, model_parameters: Any) -> Any:
-    rule = config.rule_named(engine.optimizer_name())
-    if rule is None:
-        return original(engine, model_parameters)
-    HOST.require(engine._config, "_param_dict")
-    config.check_config(engine._config._param_dict)
-    return rule(model_parameters, **config.optimizer_options(engine.optimizer_params()))
-
-
+@HOST.patch(f"{_ENGINE}._configure_optimizer", why="It builds a Polyak optimizer, and binds it to ZeRO.")
 def _configure_optimizer(
-    original: Original, engine: Any, client_optimizer: Any, model_parameters: Any
+    original: Original[None], engine: Engine, client_optimizer: Any, model_parameters: list[Any]
 ) -> None:
-    def admit(optimizer: Any) -> Any:
-        named = config.rule_named(getattr(engine._config, "optimizer_name", None))
-        if isinstance(optimizer, PolyakOptimizer):
-            HOST.require(engine._config, "zero_force_ds_cpu_optimizer")
-            engine._config.zero_force_ds_cpu_optimizer = False
-        elif named is not None:
+    named = config.rule_named(getattr(getattr(engine, "_config", None), "optimizer_name", None))
+    if client_optimizer is None and named is None:
+        return original(engine, None, model_parameters)
+    is_factory = callable(client_optimizer) and not isinstance(client_optimizer, Optimizer)
+    optimizer: Any = client_optimizer(model_parameters) if is_factory else client_optimizer
+    if optimizer is not None and not isinstance(optimizer, PolyakOptimizer):
+        if named is not None:
             raise ValueError(
                 f"The config names {named.__name__}, but deepspeed.initialize() was given "
                 f"{type(optimizer).__name__} and would train with that: remove its optimizer= argument."
             )
-        return optimizer
+        return original(engine, (lambda _: optimizer) if is_factory else optimizer, model_parameters)
 
-    if callable(client_optimizer) and not isinstance(client_optimizer, Optimizer):
-        original(engine, lambda given: admit(client_optimizer(given)), model_parameters)
-    else:
-        original(engine, None if client_optimizer is None else admit(client_optimizer), model_parameters)
-    if (topology := vars(engine).pop("_polyak_topology", None)) is not None:
-        binding = engine._polyak_binding = Binding(engine, engine.basic_optimizer, topology)
-        binding.optimizer.check_backend()
-        autocast = engine.torch_autocast_dtype() if engine.torch_autocast_enabled() else None
-        students.bind(binding.optimizer, engine, autocast)
-        if isinstance(binding.layout, Flat):
-            Checkpoints(binding.layout)
-        HOST.require()  # the wrapper's patches too
-
-
-def _do_optimizer_sanity_check(original: Original, engine: Any, basic_optimizer: Any) -> Any:
-    """This comes once the optimizer is built, and before it is wrapped."""
-    optimizer = basic_optimizer
-    if not isinstance(optimizer, PolyakOptimizer):
-        return original(engine, optimizer)
-    from deepspeed import __version__
+    from deepspeed.moe.utils import configure_moe_param_groups
     from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
-    from torch.torch_version import TorchVersion
 
-    # Earlier releases lose accumulated gradients, or the optimizer's state on resuming.
-    if TorchVersion(__version__) < bounds("deepspeed")[0]:
-        raise RuntimeError(f"sps-triton needs DeepSpeed {tested('deepspeed')}, not {__version__}: update it.")
-    HOST.require(engine._config, "_param_dict", "gradient_clipping")
-    config.check_config(engine._config._param_dict)
-    engine._polyak_topology = Topology(engine, optimizer)
+    HOST.require()
+    ENGINE.require(engine)
+    SETTINGS.require(settings := engine._config)
+    config.check_config(given := settings._param_dict)
+    modes.refuse_unknown_that_deepspeed_reads(engine)
+    if optimizer is None and named is not None:
+        groups = configure_moe_param_groups(model_parameters) if engine.has_moe_layers else model_parameters
+        optimizer = named(groups, **config.optimizer_options(given["optimizer"].get("params")))
+    elif optimizer is not None and engine.has_moe_layers and given.get(MAY_REGROUP):
+        _set_experts_apart(optimizer.param_groups)
+    topology = Topology(engine, optimizer)
 
-    engine._config.gradient_clipping = 0.0
+    settings.gradient_clipping, settings.zero_force_ds_cpu_optimizer = 0.0, False
     if type(optimizer) not in ZERO_SUPPORTED_OPTIMIZERS:
         ZERO_SUPPORTED_OPTIMIZERS.append(type(optimizer))
-    # A wrapper calls this once for each group, and at stage 0 also when it is built.
+    # A wrapper steps the optimizer once for each group, and at stage 0 also when it is built.
     optimizer.host_step = nothing
-    # Some versions divide by the accumulation count here, in a hook on the model's outputs.
-    engine._backward_prologue_per_tensor = lambda gradient: gradient
-    return original(engine, optimizer)
+    original(engine, optimizer, model_parameters)
+    vars(engine)["_polyak_binding"] = Binding(engine, optimizer, topology)
+    optimizer.check_backend()
+    autocast = engine.torch_autocast_dtype() if engine.torch_autocast_enabled() else None
+    students.bind(optimizer, engine, autocast)  # type: ignore[arg-type]
 
 
-def _configure_lr_scheduler(original: Original, engine: Any, *args: Any, **kwargs: Any) -> None:
-    original(engine, *args, **kwargs)
-    peaks = getattr(engine.lr_scheduler, "max_lrs", None)
-    if peaks and (binding := binding_of(engine)) is not None:
-        refuse_adam_lr(binding.optimizer.name, float(max(peaks)), "the scheduler's peak lr")
+def _set_experts_apart(groups: list[dict[str, Any]]) -> None:
+    """ZeRO wants them in groups of their own, and AutoEP makes them only inside `initialize`."""
+    from deepspeed.moe.utils import configure_moe_param_groups
+
+    for i, group in enumerate(groups):
+        group["name"] = group["name"] if "moe" in group else f"group {i}"
+        group.pop("param_names", None)
+    groups[:] = configure_moe_param_groups(groups)
 
 
-def backward(original: Original, engine: Any, *args: Any, **kwargs: Any) -> Any:
-    if (binding := binding_of(engine)) is None:
-        return original(engine, *args, **kwargs)
-
-    def run(loss: Any, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Any:
-        if not (isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1):
-            raise ValueError(
-                "engine.backward() needs the loss as one number, in a tensor that requires grad."
-            )
-        divisor = engine.gradient_accumulation_steps() if scale_wrt_gas else 1
-        return binding.backward(lambda part: original(engine, part, retain_graph, False), loss, divisor)
-
-    return run(*args, **kwargs)
+@HOST.patch(f"{_ENGINE}.backward", why="The step needs the loss.")
+def _backward(
+    original: Original[Tensor],
+    engine: Engine,
+    loss: Tensor,
+    retain_graph: bool = False,
+    scale_wrt_gas: bool = True,
+) -> Tensor:
+    # An engine hands the names that it lacks on to its model.
+    if (binding := vars(engine).get("_polyak_binding")) is None:
+        return original(engine, loss, retain_graph, scale_wrt_gas)
+    divisor = engine.gradient_accumulation_steps() if scale_wrt_gas else 1
+    return binding.backward(lambda part: original(engine, part, retain_graph, False), loss, divisor)

@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from ...optim import PolyakOptimizer
 from ...sharding import Ranks
-from .host import HOST
-from .modes import SEQUENCE_PARALLEL, explain
+from .host import Engine, ZeroParameter
+from .modes import REFUSALS, explain
+
+_ALONE = "use ZeRO alone"
 
 
 class Piece(NamedTuple):
@@ -25,14 +28,13 @@ class Piece(NamedTuple):
 class Topology:
     """Made before DeepSpeed's wrapper replaces the parameters in the optimizer's groups."""
 
-    def __init__(self, engine: Any, optimizer: PolyakOptimizer) -> None:
+    def __init__(self, engine: Engine, optimizer: PolyakOptimizer) -> None:
         from deepspeed.moe.utils import is_moe_param
         from deepspeed.runtime.utils import is_model_parallel_parameter
         from deepspeed.utils import bwc
 
-        HOST.require(engine, "sequence_parallel_size", "dp_world_size", "param_names", "gradient_average")
         if engine.sequence_parallel_size > 1:
-            raise ValueError(explain("sequence parallelism (Ulysses)", *SEQUENCE_PARALLEL[2:]))
+            raise ValueError(explain("sequence parallelism", *REFUSALS["sequence_parallel_size"][1:]))
         self.is_split = is_model_parallel_parameter
         self._is_expert = is_moe_param
         self.names = engine.param_names
@@ -40,10 +42,16 @@ class Topology:
         self._experts = engine.expert_data_parallel_group
         self.tensor_ranks = bwc.bwc_tensor_model_parallel_world_size(engine.mpu)
         self.tensor_group = bwc.bwc_tensor_model_parallel_group(engine.mpu) if self.tensor_ranks > 1 else None
-        self.tied = engine.module.get_tied_weights_and_groups() if engine.pipeline_parallelism else []
-        self.stages = engine.mpu.get_pipe_parallel_world_size() if engine.pipeline_parallelism else 1
-        self.groups = {p: i for i, group in enumerate(optimizer.param_groups) for p in group["params"]}
-        self._refuse_unknown_copies(engine)
+        pipeline: Any = engine.module if engine.pipeline_parallelism else None
+        self.tied = [] if pipeline is None else pipeline.get_tied_weights_and_groups()
+        self.stages = 1 if pipeline is None else pipeline.num_pipeline_stages()
+        groups = [group["params"] for group in optimizer.param_groups if group["params"]]  # as DeepSpeed will
+        self.groups: dict[Tensor, int] = {p: i for i, group in enumerate(groups) for p in group}
+        if engine.has_moe_layers and self.tensor_ranks * self.stages > 1:
+            raise ValueError(explain("use of experts under tensor or pipeline parallelism", instead=_ALONE))
+        if engine._replicated_kv_reducers:
+            reason = "keeps sharded and replicated rows in one weight"
+            raise ValueError(explain("AutoTP of fused multi-query attention", reason, _ALONE))
 
         size = self.data_ranks * self.tensor_ranks * self.stages
         if optimizer.process_group is None and size == self.data_ranks:
@@ -60,17 +68,7 @@ class Topology:
         # One stage sees the loss, each of its tensor-parallel ranks the same one.
         self.loss_share = 1 / (self.tensor_ranks * (self.data_ranks if engine.gradient_average else 1))
 
-    def _refuse_unknown_copies(self, engine: Any) -> None:
-        if engine.has_moe_layers and self.tensor_ranks * self.stages > 1:
-            what = "experts under tensor or pipeline parallelism"
-            raise ValueError(explain(what, "have not been checked against one process", "use ZeRO alone"))
-        # DeepSpeed picks that layout by the block's name.
-        blocks = [block for block in engine.module.modules() if "GPTBigCodeBlock" in type(block).__name__]
-        if any(hasattr(layer, "fused_module") for block in blocks for layer in block.modules()):
-            reason = "keeps sharded and replicated rows in one weight"
-            raise ValueError(explain("AutoTP of fused multi-query attention", reason, "use ZeRO alone"))
-
-    def piece(self, parameter: Any, size: int, group: int, cut_over: Any = None) -> Piece:
+    def piece(self, parameter: Any, size: int, group: int, cut_over: ProcessGroup | None = None) -> Piece:
         """This rank's `size` elements of a parameter that ZeRO cuts over the process group `cut_over`."""
         expert = self._is_expert(parameter) and bool(self._experts)
         holders = dist.get_world_size(self._experts[parameter.group_name]) if expert else self.data_ranks
@@ -86,7 +84,7 @@ class Topology:
         return Piece(parameter, size, group, holders // parts, zlib.crc32(f"{name} {part}".encode()) >> 1)
 
 
-def held_by_stage_3(parameter: Any) -> int:
+def held_by_stage_3(parameter: ZeroParameter) -> int:
     """The elements of this rank's partition that are not padding."""
     size = parameter.partition_numel()
     return max(0, min(size, parameter.ds_numel - size * dist.get_rank(parameter.ds_process_group)))

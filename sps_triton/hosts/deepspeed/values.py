@@ -23,7 +23,7 @@ def number(value: Any) -> Any:
 
 def is_on(value: Any) -> bool:
     """DeepSpeed reads a switch through pydantic, which also takes it as a string."""
-    return bool(number(value)) and str(value).lower() not in ("auto", "false", "no", "off")
+    return bool(number(value)) and str(value).lower() not in ("auto", "false", "f", "no", "n", "off", "none")
 
 
 def bf16_has(config: Mapping[str, Any], switch: str) -> bool:

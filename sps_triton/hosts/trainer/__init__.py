@@ -2,11 +2,11 @@
 
 from types import ModuleType
 
-from . import logs, model_card, schedule, set_up
+from . import logs, model_card, schedule, set_up, time_limit
 from .host import HOST
 from .set_up import use_optimizer
 
-__all__ = ["install", "model_card", "use_optimizer"]
+__all__ = ["install", "model_card", "time_limit", "use_optimizer"]
 
 
 def install(module: ModuleType) -> None:

@@ -3,24 +3,26 @@
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
 from ...optim import PolyakOptimizer, find_optimizer
 from .. import deepspeed_auto
-from ..patching import shadowed
-from .host import HOST
+from ..deepspeed.engine import MAY_REGROUP
+from ..registry import Host, Original, shadowed
 from .schedule import as_multipliers
 
+HOST = Host("transformers")
+_GLUE = "transformers.integrations.deepspeed"
+HOLDER = HOST.uses(
+    "HfTrainerDeepSpeedConfig",
+    *("config", "mismatches"),
+    why="While an engine is built, it and Accelerate's plugin hold a config without AdamW.",
+    patched=True,
+)
 # The Trainer insists that these equal its arguments for AdamW.
 _UNRELATED = ("- ds optimizer.params.", "- ds scheduler.params.warmup_max_lr")
-
-
-def install(module: ModuleType) -> None:
-    HOST.patch(getattr(module, "HfTrainerDeepSpeedConfig", module), "trainer_config_process", _config_process)
-    HOST.patch(module, "deepspeed_optim_sched", _optim_sched)
 
 
 def our_options(trainer: Any) -> dict[str, Any] | None:
@@ -34,7 +36,8 @@ def _without_unrelated(mismatches: list[str]) -> list[str]:
     return [line for line in mismatches if not line.startswith(_UNRELATED)]
 
 
-def _config_process(original: Callable[..., None], holder: Any, *args: Any, **kwargs: Any) -> None:
+@HOST.patch(f"{_GLUE}:HfTrainerDeepSpeedConfig.trainer_config_process", why='"auto" must not mean Adam\'s.')
+def _config_process(original: Original[None], holder: Any, *args: object, **kwargs: object) -> None:
     ours = deepspeed_auto.names_ours(getattr(holder, "config", {}))
     if ours:
         deepspeed_auto.use_our_defaults(holder.config)
@@ -50,8 +53,9 @@ def keeping(trainer: Any, optimizer: PolyakOptimizer) -> Iterator[None]:
     The config is changed in a copy, because the same arguments may serve a Trainer with AdamW later.
     """
     plugin = trainer.accelerator.state.deepspeed_plugin
-    holder = plugin.hf_ds_config
-    config = copy.deepcopy(holder.config)
+    HOST.require()
+    HOLDER.require(holder := plugin.hf_ds_config)
+    config = {**copy.deepcopy(holder.config), MAY_REGROUP: True}
     if deepspeed_auto.names_ours(config):
         raise ValueError(
             f"Both the Trainer and the DeepSpeed config were given a Polyak optimizer: remove the Trainer's "
@@ -66,19 +70,15 @@ def keeping(trainer: Any, optimizer: PolyakOptimizer) -> Iterator[None]:
         peak = optimizer.defaults["lr"]
         schedule["params"] = as_multipliers(schedule["params"], trainer.args.learning_rate, peak)
     # DeepSpeed is about to put flat partitions into the groups.
-    made_of = {**optimizer.__getstate__(), "param_groups": _copied(optimizer.param_groups), "state": None}
-    trainer._polyak_given = optimizer, made_of
+    groups = [{**group, "params": list(group["params"])} for group in optimizer.param_groups]
+    trainer._polyak_given = optimizer, {**optimizer.__getstate__(), "param_groups": groups, "state": None}
     mismatches = _without_unrelated(holder.mismatches)
     with shadowed(holder, config=config, mismatches=mismatches), shadowed(plugin, deepspeed_config=config):
         yield
 
 
-def _copied(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [{**group, "params": list(group["params"])} for group in groups]
-
-
-def _optim_sched(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """`deepspeed_init` has just dropped the Trainer's optimizer, and this call would make an AdamW."""
+@HOST.patch(f"{_GLUE}:deepspeed_optim_sched", why="It would put AdamW in place of the Trainer's optimizer.")
+def _optim_sched(original: Original[object], trainer: Any, *args: object, **kwargs: object) -> object:
     if given := vars(trainer).get("_polyak_given"):
         trainer.optimizer = given[0]
     return original(trainer, *args, **kwargs)

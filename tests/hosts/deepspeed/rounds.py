@@ -9,22 +9,12 @@ import sys
 import traceback
 import warnings
 
-import pytest
 import torch
 import torch.distributed as dist
 
 import sps_triton
 from tests.hosts.deepspeed.runs import import_deepspeed, start
 from tests.launch import free_port, on_ranks
-
-
-def if_known(setting, function, *arguments):
-    """A job that is skipped on a version of DeepSpeed that lacks `setting`."""
-    from deepspeed.runtime import config
-    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
-
-    known = setting in DeepSpeedZeroConfig.model_fields or setting in map(str, vars(config).values())
-    return function(*arguments) if known else NotImplemented
 
 
 def _rank(rank, ranks, port, jobs):
@@ -68,8 +58,6 @@ class Results(dict):
     def __getitem__(self, name):
         ranks = super().__getitem__(name)
         for result in ranks:
-            if result is NotImplemented:
-                pytest.skip("This version of DeepSpeed has no such feature.")
             if isinstance(result, Exception):
                 raise result
         return ranks

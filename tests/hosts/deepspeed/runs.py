@@ -138,8 +138,7 @@ def train(engine, case, steps=None, alter=lambda loss, step: loss):
     for step in range(case.steps) if steps is None else steps:
         for inputs, labels in my_batches(engine, case, step):
             engine.backward(alter(criterion(engine(inputs), labels), step))
-            with torch.no_grad():  # without it, DeepSpeed 0.18 cannot gather AdamW's fp32 weights over gloo
-                engine.step()
+            engine.step()
     return engine
 
 

@@ -3,12 +3,15 @@
 import json
 import re
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import sps_triton
+from sps_triton.hosts.deepspeed import modes
 from tests.hosts.deepspeed.rounds import launch
 from tests.hosts.deepspeed.runs import (
     WRAPPERS,
@@ -19,10 +22,12 @@ from tests.hosts.deepspeed.runs import (
     distance,
     engine_for,
     error_of,
+    micro_batches,
     my_batches,
     network,
     one_process,
     outcome,
+    run,
     train,
     weights_of,
 )
@@ -54,7 +59,12 @@ def with_clipping_left_in(engine, inputs, labels):
     torch.nn.utils.clip_grad_norm_(engine.module.parameters(), 0.01)
 
 
-LOOPS = [with_targets, divided_by_the_script, with_clipping_left_in]
+def recomputed(engine, inputs, labels):
+    sps_triton.set_target(engine, target_of(inputs))
+    engine.backward(criterion(checkpoint(engine, inputs.requires_grad_(), use_reentrant=True), labels))
+
+
+LOOPS = [with_targets, divided_by_the_script, past_the_engines_forward, with_clipping_left_in, recomputed]
 
 
 def looped(case, backward):
@@ -114,12 +124,26 @@ def local_optimizer(parameters):
     return sps_triton.SPS(parameters, process_group="local")
 
 
-def adam_sized_scheduler():
-    from deepspeed.runtime.lr_schedules import WarmupLR
+def adam_sized_scheduler(name, arguments, how):
+    """The error, and how far the weights moved."""
+    from deepspeed.runtime import lr_schedules
 
-    return error_of(
-        engine_for, Case(), lr_scheduler=lambda optimizer: WarmupLR(optimizer, warmup_max_lr=3e-4)
-    )
+    def build(optimizer):
+        return getattr(lr_schedules, name)(optimizer, **arguments)
+
+    model, config = network(), Case().config()
+    del config["optimizer"]
+    optimizer = sps_triton.SPSAdam(model.parameters())
+    given = {"factory": lambda: build, "instance": lambda: build(optimizer), "assigned": lambda: None}[how]()
+    engine = engine_for(Case(), model, config=config, optimizer=optimizer, lr_scheduler=given)
+    engine.lr_scheduler = engine.lr_scheduler or build(optimizer)
+    return error_of(train, engine, Case()), distance({"weights": weights_of(engine)}, one_process(Case(), []))
+
+
+def new_mode(key, value):
+    """As if DeepSpeed had just introduced `key`, which for a script's own key it has not."""
+    with mock.patch.dict(modes.KNOWN, {"": modes.KNOWN[""].replace(key, "")}):
+        return error_of(engine_for, Case(extra={key: value}))
 
 
 def adamw(stage):
@@ -136,7 +160,7 @@ def changed_insides():
 
 
 def too_old():
-    with mock.patch("deepspeed.__version__", "0.18.0+abc"):
+    with mock.patch("deepspeed.__version__", "0.20.3+abc"):
         return error_of(engine_for, Case())
 
 
@@ -149,20 +173,43 @@ REFUSALS = {
     "zero_optimization.zenflow": (refusal, {"zero_optimization": {"stage": 2, "zenflow": {}}}),
     "was given AdamW and would train with that": (refusal, {}, torch.optim.AdamW),
     "process_group has 1": (refusal, {}, local_optimizer),
-    "peak lr=0.0003 looks like an Adam": (adam_sized_scheduler,),
-    "needs DeepSpeed 0.18.9 to 0.20": (too_old,),
+    "DeepSpeed's data_efficiency, which has not": (new_mode, "data_efficiency", {"enabled": True}),
+    "DeepSpeed's disable_allgather, which has not": (new_mode, "disable_allgather", True),
+    "needs deepspeed 0.20.4 or later": (too_old,),
 }
+HARMLESS = {
+    "use_lora": True,
+    "logging": {"enabled": True},
+    "data_efficiency": {"enabled": False},
+    "csv_monitor": {"enabled": True, "output_path": "monitor"},
+}
+ADAM_SIZED = {
+    "WarmupLR": {"warmup_max_lr": 3e-4},
+    "WarmupDecayLR": {"total_num_steps": 2000},
+    "OneCycle": {"cycle_min_lr": 0, "cycle_max_lr": 3e-4},
+    "LRRangeTest": {},
+}
+WAYS = ("factory", "instance", "assigned")
 DRY_RUNS = ("plain", "unfused", "bf16-optimizer")
 ZERO_GRADS = (None, "engine", "optimizer", "basic_optimizer")
 
 
 def manual():
-    """The config and the loop at the top of the manual's page."""
+    """The config and the loop at the top of the manual's page, with each rank's half of every batch."""
     page = (ROOT / "docs/deepspeed.md").read_text()
     config, loop = re.findall(r"```(?:json|python)\n(.*?)```", page, re.DOTALL)[:2]
-    names = {"model": network(), "criterion": criterion, "loader": map(batch, range(3))}
-    exec(loop, names := {**names, "config": json.loads(config)})
-    return sps_triton.stats(names["engine"])
+    loader = [micro_batches(step, 1, torch.distributed.get_rank(), 2)[0] for step in range(Case.steps)]
+    names = {"model": network(), "criterion": criterion, "loader": loader, "config": json.loads(config)}
+    exec(loop, names)
+    return outcome(names["engine"]), as_one_process(json.loads(config))
+
+
+def as_one_process(config):
+    from deepspeed.runtime.lr_schedules import WarmupDecayLR
+
+    case = Case(params={"warmup_steps": None, **config["optimizer"]["params"]})
+    schedule = partial(WarmupDecayLR, **config["scheduler"]["params"])
+    return one_process(case, groups=torch.nn.Module.parameters, schedule=schedule)
 
 
 def converted():
@@ -173,7 +220,9 @@ def converted():
     case = Case(extra={**blocks, "scheduler": {"type": "WarmupDecayLR", "params": schedule}})
     error = error_of(engine_for, case)
     params["lr"] = schedule["warmup_max_lr"] = 1.0
-    return error, sps_triton.stats(train(engine_for(case), case))
+    config = {**case.extra, "optimizer": {"params": {"betas": (0.9, 0.95), "weight_decay": 0.1}}}
+    engine = train(engine_for(case, groups=torch.nn.Module.parameters), case)
+    return error, outcome(engine), as_one_process(config)
 
 
 def ulysses():
@@ -191,7 +240,10 @@ def results():
     jobs |= {("dry run", name): (after_a_dry_run, WRAPPERS[name]) for name in DRY_RUNS}
     jobs |= {("adamw", stage): (adamw, stage) for stage in (0, 2, 3)}
     jobs |= {("skip", check): (skip_reported, check) for check in (False, True)}
-    jobs |= {"module": (looped, Case(), past_the_engines_forward), "changed": (changed_insides,)}
+    for name, arguments in ADAM_SIZED.items():
+        jobs |= {(name, how): (adam_sized_scheduler, name, arguments, how) for how in WAYS}
+    jobs |= {key: (new_mode, key, value) for key, value in HARMLESS.items() if key != "csv_monitor"}
+    jobs |= {"harmless": (run, Case(extra=HARMLESS)), "changed": (changed_insides,)}
     return launch((2, {**jobs, "manual": (manual,), "converted": (converted,), "ulysses": (ulysses,)}))
 
 
@@ -202,8 +254,17 @@ def test_a_loop_with_targets_matches_one_process(results, name, loop):
     assert_matches(results[loop, name], one_process(case, target=target_of), case.precision)
 
 
-def test_a_forward_that_goes_past_the_engine_matches_one_process(results):
-    assert_matches(results["module"], one_process(Case(), target=target_of))
+@pytest.mark.parametrize("how", WAYS)
+@pytest.mark.parametrize("name", ADAM_SIZED)
+def test_an_adam_sized_scheduler_is_refused_before_the_weights_move(results, name, how):
+    for error, moved in results[name, how]:
+        assert re.search(r"peak lr=0.00(1|03) looks like an Adam", error)
+        assert moved == 0
+
+
+def test_monitors_a_scripts_own_keys_and_a_new_mode_that_is_off_are_let_through(results):
+    assert [results[key] for key in ("use_lora", "logging", "data_efficiency")] == [["no error"] * 2] * 3
+    assert_matches(results["harmless"], one_process(Case()))
 
 
 @pytest.mark.parametrize("whose", ZERO_GRADS)
@@ -233,20 +294,22 @@ def test_initialize_refuses_by_name(results, words):
     assert all(words in error for error in results[words]), results[words]
 
 
-def test_the_manuals_example_trains(results):
-    assert all(stats["step"] == 3 and stats["step_size"] > 0 for stats in results["manual"])
+def test_the_manuals_example_matches_one_process(results):
+    ranks, expected = zip(*results["manual"], strict=True)
+    assert distance(expected[0], one_process(Case(), [])) > 0.01
+    assert_matches(ranks, expected[0])
 
 
 def test_an_adamw_config_gets_every_line_to_change_at_once_and_then_trains(results):
-    for error, stats in results["converted"]:
+    for error, found, expected in results["converted"]:
         rate, peak = error.splitlines()
         assert "optimizer.params: lr=0.0003 looks like" in rate
         assert peak.startswith("scheduler.params.warmup_max_lr=0.0003")
-        assert stats["step"] == Case.steps and stats["step_size"] > 0
+        assert_matches([found], expected)
 
 
 def test_sequence_parallelism_is_refused(results):
-    assert all("sequence parallelism (Ulysses)" in error for error in results["ulysses"])
+    assert all("sequence parallelism, which" in error for error in results["ulysses"])
 
 
 def test_the_engine_learns_of_a_skipped_bfloat16_step_only_if_the_config_asks(results):
@@ -267,5 +330,5 @@ def test_adamw_is_still_clipped_and_accumulated_by_deepspeed(results, stage):
 
 def test_a_deepspeed_whose_insides_changed_is_an_error_for_polyak_optimizers_only(results):
     ours, other = results["changed"][0]
-    assert "has no DeepSpeedZeroOptimizer.check_overflow" in ours
+    assert "removed DeepSpeedZeroOptimizer.check_overflow" in ours
     assert other == "no error"

@@ -86,7 +86,17 @@ def engine_to_load(case, tag):
 def resume(name, case, tag="saved"):
     engine = engine_to_load(case, tag)
     engine.load_checkpoint(name, tag)
-    return finish(engine, case)
+    held = bytes_of_state(engine)
+    return {**finish(engine, case), "held": held, "needed": bytes_of_state(engine, links=False)}
+
+
+def bytes_of_state(engine, links=True):
+    """Of the storages in the optimizer's state, and in the views of it that ZeRO keeps on each parameter."""
+    states = list(engine.basic_optimizer.state.values())
+    for parameter in engine.module.parameters() if links else ():
+        states.append(getattr(getattr(parameter, "_hp_mapping", None), "optim_fragment", None) or {})
+    storages = [tensor.untyped_storage() for state in states for tensor in state.values()]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def rewind(name, case):
@@ -114,10 +124,6 @@ def refuse(name, tag):
 
 def weights_alone(stage):
     engine = engine_for(Case(stage))
-    if stage == 3 and not hasattr(
-        engine.optimizer, "load_module_checkpoint_state_from_checkpoint_dir_stage3"
-    ):
-        return NotImplemented  # such a version loads no weights of stage 3 without the optimizer's state
     engine.load_checkpoint(f"AdamW-zero{stage}", "saved", load_module_only=True)
     return {"weights": weights_of(engine)}, outcome(train(engine, Case(stage), [0]))["stats"]["step"]
 
@@ -176,6 +182,14 @@ def test_a_universal_checkpoint_of_two_ranks_resumes_on_three(results, name):
     _, unbroken = results["save", name][0]
     assert_matches(results["universal", name], unbroken, UNIVERSAL[name].precision)
     assert all(rank["state"] == unbroken["state"] for rank in results["universal", name])
+
+
+@pytest.mark.parametrize(
+    ("how", "name"), [(how, name) for how in ("resume", "universal") for name in UNIVERSAL]
+)
+def test_a_load_leaves_one_copy_of_the_state(results, how, name):
+    for rank in results[how, name]:
+        assert rank["held"] <= rank["needed"]
 
 
 @pytest.mark.parametrize(("name", "stage"), FIXTURES)

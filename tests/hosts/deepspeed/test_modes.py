@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sps_triton
-from tests.hosts.deepspeed.rounds import if_known, launch
+from tests.hosts.deepspeed.rounds import launch
 from tests.hosts.deepspeed.runs import (
     FP32_SUMS,
     OFFLOAD,
@@ -53,15 +53,12 @@ MODES = {
     "prescale_gradients": Case(0, extra={"prescale_gradients": True}),
     "gradient_clipping": Case(2, extra={"gradient_clipping": 0.01}),
     "hpz": Case(3, zero={"zero_hpz_partition_size": 2}),
-}
-NEW_MODES = {
     "parameter_alignment": Case(2, zero={"parameter_alignment": True}),
     "parameter_alignment-fp32-sums": Case(
         2, precision="bf16", zero={"parameter_alignment": True}, extra=FP32_SUMS
     ),
     "no-compute_grad_norm": Case(2, zero={"compute_grad_norm": False}),
-    # Versions without the first setting do not reduce such gradients on a CPU.
-    "not-contiguous": Case(2, zero={"compute_grad_norm": True, "contiguous_gradients": False}),
+    "not-contiguous": Case(2, zero={"contiguous_gradients": False}),
     "keep_in_fp32_modules": Case(3, precision="bf16", extra={"data_types": {"keep_in_fp32_modules": ["2"]}}),
 }
 # The scale starts too high, and grows after each two good steps, so that both happen several times.
@@ -83,9 +80,7 @@ SCHEDULERS = {
 
 def scaled(case):
     engine = engine_for(case)
-    scaler = engine.torch_autocast_z0_gradscaler or getattr(
-        engine.optimizer, "torch_autocast_gradscaler", None
-    )
+    scaler = engine._polyak_binding.scale.scaler
     if scaler:
         scaler.load_state_dict({**scaler.state_dict(), "scale": 2.0**18, "growth_interval": 2})
     scales, applied = [], []
@@ -162,26 +157,24 @@ def compiled(case):
 @pytest.fixture(scope="module")
 def results():
     jobs = {name: (run, case) for name, case in MODES.items()}
-    for name, case in NEW_MODES.items():
-        jobs[name] = if_known, next(iter(case.zero), name), run, case
     jobs |= {("scaled", name): (scaled, case) for name, case in SCALED.items()}
     jobs |= {("scheduled", name): (scheduled, name) for name in SCHEDULERS}
     for stage in (0, 1, 2, 3):
         case = Case(stage, zero=OFFLOAD if stage else {})
         jobs |= {("handed", stage, factory): (handed_over, case, factory) for factory in (False, True)}
-        jobs["unmanaged", stage] = if_known, "managed_gradient_accumulation", unmanaged, stage
+        jobs["unmanaged", stage] = unmanaged, stage
     for stage in (2, 3):
         jobs["bf16 masters", stage] = run, Case(stage, precision="bf16", extra={"bf16": BF16_MASTERS})
     for stage in (0, 2):
         case = Case(stage, extra={"gradient_allreduce_op": "sum"})
-        jobs["sum", stage] = if_known, "gradient_allreduce_op", run, case
+        jobs["sum", stage] = run, case
     jobs |= {"zero.Init": (built_in_shards, Case(3)), "offload_states": (with_states_moved, Case(2))}
     return launch((2, {**jobs, "compile": (compiled, Case(2))}))
 
 
-@pytest.mark.parametrize("name", MODES | NEW_MODES)
+@pytest.mark.parametrize("name", MODES)
 def test_a_mode_matches_one_process(results, name):
-    case = (MODES | NEW_MODES)[name]
+    case = MODES[name]
     assert_matches(results[name], one_process(case), case.autocast or case.precision)
 
 

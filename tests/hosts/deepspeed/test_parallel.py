@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tests.hosts.deepspeed.rounds import if_known, launch
+from tests.hosts.deepspeed.rounds import launch
 from tests.hosts.deepspeed.runs import (
     CLASSES,
     COMPACT,
@@ -96,10 +96,6 @@ def train_pipeline(engine, case, steps):
 
 
 def pipelined(case, kind="PipelineModule"):
-    from deepspeed import pipe
-
-    if not hasattr(pipe, kind):
-        return NotImplemented
     return train_pipeline(pipeline_engine(case, kind), case, range(case.steps))
 
 
@@ -278,7 +274,7 @@ def results():
     experts["resumed", "experts"] = expert_parallel, EXPERTS["zero2"], "experts"
     for stage in (0, 2, 3):
         case = Case(stage, "SPSIMA", extra=AUTO_EP)
-        experts["AutoEP", stage] = if_known, "expert_parallel", automatic, "Mixtral", case
+        experts["AutoEP", stage] = automatic, "Mixtral", case
     experts["both"] = (experts_beside_tensors,)
     auto = {("AutoTP", s): (automatic, "Llama", Case(s, "SPSIMA", extra=AUTO_TP)) for s in (0, 2)}
     auto["multi-query"] = (multi_query,)

@@ -65,6 +65,38 @@ def realigned(case):
     return {**result, "copied": any(call.args[0][0].numel() > 1 for call in cat.call_args_list)}
 
 
+def phases(case):
+    """At each step, where each piece's arrays start, in elements."""
+    engine = engine_for(case)
+    optimizer, seen = engine.basic_optimizer, []
+
+    def take_step(shards, *arguments, **keywords):
+        seen.append(
+            [[array.data_ptr() // array.itemsize for array in shards.arrays(i)] for i in range(len(shards.x))]
+        )
+        type(optimizer).take_step(optimizer, shards, *arguments, **keywords)
+
+    with mock.patch.object(optimizer, "take_step", take_step):
+        train(engine, case, range(2)).save_checkpoint(folder := f"phases-{case.precision}")
+        engine.load_checkpoint(folder)
+        train(engine, case, range(2, case.steps))
+    return {**outcome(engine), "starts": seen}
+
+
+def waits_after_the_update(case):
+    """The weights at the step's last wait for the device, and after the step."""
+    from deepspeed.accelerator import get_accelerator
+
+    engine, seen = engine_for(case), [None]
+
+    def held():
+        return torch.cat([parameter.ds_tensor for parameter in engine.module.parameters()]).tolist()
+
+    with mock.patch.object(get_accelerator(), "synchronize", lambda *_: seen.append(held())):
+        train(engine, case, [0])
+    return seen[-1], held()
+
+
 def nan_on_one_rank(case):
     def alter(loss, step):
         return loss * torch.nan if step == BAD_STEP and dist.get_rank() == 1 else loss
@@ -162,6 +194,9 @@ def results():
     two = {("no sum", stage): (without_the_sum, Case(stage)) for stage in STAGES}
     two |= {("compact", stage): (compact, Case(stage, precision="bf16", params=COMPACT)) for stage in STAGES}
     two |= {"interpreted": (interpreted, INTERPRETED), "realigned": (realigned, Case(2))}
+    two |= {("phases", precision): (phases, Case(3, precision=precision)) for precision in ("fp32", "bf16")}
+    nothing_stays = {"stage3_param_persistence_threshold": 0}
+    two["waits"] = waits_after_the_update, Case(3, precision="bf16", zero=nothing_stays)
     for name, case in WRAPPERS.items():
         two["nan", name] = nan_on_one_rank, case
         two["fitful", name] = fitful, replace(case, rule="SPSIMA")
@@ -195,6 +230,20 @@ def test_the_triton_kernels_run_under_zero(results):
 def test_a_gradient_that_is_copied_into_alignment_gives_the_same_weights(results):
     assert any(rank["copied"] for rank in results["realigned"])
     assert_matches(results["realigned"], one_process(Case()))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_stage_3_with_odd_sizes_keeps_all_arrays_in_phase_with_no_copy_at_each_step(results, precision):
+    for rank in results["phases", precision]:
+        assert all(len({start % 8 for start in piece}) == 1 for step in rank["starts"] for piece in step)
+        assert any(piece[0] % 8 for piece in rank["starts"][0])
+        assert rank["starts"][-1] == rank["starts"][2]
+    assert_matches(results["phases", precision], one_process(Case(precision=precision)), precision)
+
+
+def test_stage_3_waits_for_the_new_weights_before_another_stream_may_gather_them(results):
+    for at_the_wait, after in results["waits"]:
+        assert at_the_wait == after
 
 
 @pytest.mark.parametrize("name", WRAPPERS)

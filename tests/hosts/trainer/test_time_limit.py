@@ -1,7 +1,10 @@
 """What a requeued job resumes from. tests/integrations/test_slurm.py has the time limit itself."""
 
 import itertools
+import os
 from functools import partial
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import transformers
@@ -10,6 +13,7 @@ from sps_triton import requeue
 from sps_triton.hosts.trainer import time_limit
 from tests import language
 from tests.hosts import hosts
+from tests.launch import on_ranks
 
 
 class Preempted(Exception):
@@ -35,10 +39,15 @@ def train(tmp_path, monkeypatch):
         steps = Steps(dies_at)
         args = {"output_dir": str(tmp_path / output), "save_strategy": "steps", "save_steps": 2, **changes}
         trainer = hosts.trainer(args=args, callbacks=[steps])
-        trainer.train = partial(time_limit._train, tmp_path, transformers.Trainer.train, trainer)
+        trainer.train = partial(
+            time_limit._train,
+            lambda: tmp_path / f"record{next(run.calls)}",
+            transformers.Trainer.train,
+            trainer,
+        )
         return steps.taken, hosts.train(trainer)
 
-    run.requeue = lambda: monkeypatch.setattr(time_limit, "_calls", itertools.count())
+    run.requeue = lambda: setattr(run, "calls", itertools.count())
     run.requeue()
     return run
 
@@ -60,3 +69,48 @@ def test_a_checkpoint_without_the_optimizer_is_not_resumed(train):
         train("output", dies_at=4, save_only_model=True)
     train.requeue()
     assert train("output", save_only_model=True)[0] == [1, 2, 3, 4, 5, 6]
+
+
+GRIDS = {"tensor": {"tp_size": 2}, "fsdp": {"fsdp_size": 2}}
+
+
+def sharded_at_load(student, grid, ours):
+    """A run that meets the time limit in mid-epoch and is started again, and one that does not."""
+    from transformers.distributed import DistributedConfig
+
+    folder = Path(f"{grid}-{ours}").absolute()
+    folder.mkdir(exist_ok=True)
+
+    def start(record, last_step=None):
+        hosts.reset()
+        shape = DistributedConfig(**GRIDS[grid])
+        model = transformers.AutoModelForCausalLM.from_pretrained(student, distributed_config=shape)
+        args = {"output_dir": str(folder), "data_ranks": GRIDS[grid].get("fsdp_size", 1)}
+        given = {} if ours else {"optimizers": (None, None)}
+        trainer = hosts.trainer(network=model, args=args, callbacks=[steps := Steps(None)], **given)
+        with (
+            mock.patch.object(requeue, "time_is_up", lambda: trainer.state.global_step == last_step),
+            mock.patch.object(requeue, "leave", mock.Mock(side_effect=Preempted)),
+        ):
+            time_limit._train(lambda: folder / record, transformers.Trainer.train, trainer)
+        return {"weights": language.weights(model), "steps": steps.taken}
+
+    with pytest.raises(Preempted):
+        start("broken", last_step=4)
+    return start("broken"), start("unbroken")
+
+
+def on_two_ranks(student):
+    hosts.pretend_gpus()
+    cases = itertools.product(GRIDS, (True, False))
+    return hosts.each({case: partial(sharded_at_load, student, *case) for case in cases})
+
+
+def test_a_model_that_was_sharded_at_load_resumes_bit_for_bit_with_our_optimizer_or_adamw(tmp_path):
+    language.model().save_pretrained(tmp_path)
+    for rank in on_ranks(on_two_ranks, 2, os.fspath(tmp_path)):
+        for result in rank.values():
+            assert not isinstance(result, str), result
+            resumed, unbroken = result
+            assert resumed["steps"] == [5, 6]
+            language.assert_identical(resumed, unbroken)

@@ -8,29 +8,26 @@ from typing import Any
 
 from ....optim import PolyakOptimizer
 from ..topology import Topology
-from .base import Layout
-from .bf16 import BF16
-from .flat import Flat
+from .base import Flat, Layout
 from .stage0 import Plain, Unfused
 from .stage3 import Stage3
-from .stages1and2 import Stage1And2
+from .stages1and2 import BF16, Stage1And2
 
-__all__ = ["Flat", "Plain", "layout_of"]
+__all__ = ["Flat", "layout_of"]
 
-_LAYOUTS: dict[str, type[Layout]] = {
-    "FP16_UnfusedOptimizer": Unfused,
-    "BF16_Optimizer": BF16,
-    "DeepSpeedZeroOptimizer": Stage1And2,
-    "DeepSpeedZeroOptimizer_Stage3": Stage3,
+_LAYOUTS: dict[str, type[Layout[Any]]] = {
+    kind.SEAM.owner: kind for kind in (Unfused, BF16, Stage1And2, Stage3)
 }
 
 
-def layout_of(wrapper: Any, optimizer: PolyakOptimizer, topology: Topology) -> Layout:
+def layout_of(wrapper: object, optimizer: PolyakOptimizer, topology: Topology) -> Layout[Any]:
     """By the exact class: a subclass, such as ZenFlow's or SuperOffload's, steps in another way."""
-    kind = Plain if wrapper is optimizer else _LAYOUTS.get(type(wrapper).__name__)
-    if kind is None:
+    if wrapper is optimizer:
+        return Plain(wrapper, optimizer, topology)
+    if (kind := _LAYOUTS.get(type(wrapper).__name__)) is None:
         raise ValueError(
             f"This config makes DeepSpeed wrap the optimizer in {type(wrapper).__name__}, which sps-triton "
             "does not know: remove the setting that selects it. ZeRO 0 to 3 and CPU offload are supported."
         )
+    kind.SEAM.require(wrapper)
     return kind(wrapper, optimizer, topology)

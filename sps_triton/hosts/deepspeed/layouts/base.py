@@ -1,34 +1,87 @@
-"""What the binding asks of the layout of any wrapper."""
+"""What the binding asks of a layout, and what the layouts with flat master tensors share."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
 
 from ....backends.interface import Shards
 from ....optim import PolyakOptimizer
-from ..host import HOST
+from ...registry import Original, Seam
 from ..topology import Piece, Topology
+from .partition import Partition
+
+WHY = "The step reads gradients and master weights in place, and has the wrapper publish the result."
 
 
-class Layout:
-    NEEDS: ClassVar[tuple[str, ...]] = ()
-    """The private names of the wrapper that this class uses."""
+@dataclass(eq=False)
+class Layout[Wrapper]:
+    wrapper: Wrapper
+    optimizer: PolyakOptimizer
+    topology: Topology
+
+    SEAM: ClassVar[Seam]
     ZERO_GRAD_DROPS: ClassVar[bool] = False
     """Whether the gradient accumulates in buffers that the wrapper's `zero_grad`, and only that, empties."""
 
-    def __init__(self, wrapper: Any, optimizer: PolyakOptimizer, topology: Topology) -> None:
-        HOST.require(wrapper, *self.NEEDS)
-        self.wrapper = wrapper
-        self.optimizer = optimizer
-        self.topology = topology
+    def __post_init__(self) -> None:
+        """Read what stays the same from step to step."""
+
+    def after_backward(self) -> None:
+        """Follow each `engine.backward`."""
 
     def gather(self) -> tuple[list[Piece], Shards]:
         """What this rank updates, and the tensors of it: x, g, d and v."""
         raise NotImplementedError
 
-    def finish(self, step: Callable[[], Any], overflow: bool) -> Any:
+    def finish(self, step: Original[object], overflow: bool) -> None:
         """Do the rest of the wrapper's `step`."""
+
+
+class Flat[Wrapper](Layout[Wrapper]):
+    """A wrapper that keeps this rank's part of the weights in a few flat master tensors."""
+
+    masters: list[Tensor]
+
+    def divide(self, masters: list[Tensor], placed: Iterable[Iterable[tuple[int, Piece]]]) -> None:
+        """`placed` has the pieces of each master tensor, each with its first element's index there."""
+        self.masters = masters
+        self.partitions = list(map(Partition, placed, map(Tensor.numel, masters)))
+        self.pieces = [piece for partition in self.partitions for piece in partition.pieces]
+
+    def fragments(self) -> Sequence[Sequence[Tensor]]:
+        """The gradient of each master tensor."""
         raise NotImplementedError
 
-    def starts_again(self) -> bool:
-        """Whether the next backward will replace a gradient that was reduced and never used."""
-        return False
+    def relink(self) -> None:
+        """Make the wrapper let go of state tensors that were replaced."""
+
+    def gather(self) -> tuple[list[Piece], Shards]:
+        shards = Shards()
+        for partition, master, fragments in zip(self.partitions, self.masters, self.fragments(), strict=True):
+            weights = partition.cut(master.detach())
+            shards.x += weights
+            shards.g += partition.gradients(fragments, weights)
+        for column, flats in zip((shards.d, shards.v), self.optimizer.state_of(self.masters), strict=True):
+            for partition, flat in zip(self.partitions, flats, strict=False):
+                column += partition.cut(flat)
+        return self.pieces, shards
+
+    def reduced(self, averaged: Mapping[int, Sequence[Tensor]], offloaded: bool) -> list[Sequence[Tensor]]:
+        """`fragments` as ZeRO 1 to 3 keep them."""
+        if offloaded:
+            wait_for_device()  # for its copies to the host, which DeepSpeed awaits by reading the norm
+            return [[master.grad] for master in self.masters if master.grad is not None]
+        if any(averaged.get(i) is None for i in range(len(self.masters))):
+            raise RuntimeError(
+                "ZeRO has not reduced this step's gradients: the last engine.backward() before a step "
+                "must be at an accumulation boundary, and outside no_sync()."
+            )
+        return [averaged[i] for i in range(len(self.masters))]
+
+
+def wait_for_device() -> None:
+    from deepspeed.accelerator import get_accelerator
+
+    get_accelerator().synchronize()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..topology import Piece
 
-# The Triton kernels use vector loads where a weight and its gradient lie alike, modulo this many elements.
+# The Triton kernels use vector loads where all of an element's arrays lie alike, modulo this many elements.
 VECTOR = 8
 VECTOR_DEVICES = ("cuda",)
 
@@ -18,7 +18,7 @@ class Partition:
 
     def __init__(self, placed: Iterable[tuple[int, Piece]], length: int) -> None:
         kept = sorted((entry for entry in placed if entry[1].size > 0), key=lambda entry: entry[0])
-        self.starts = [start for start, _ in kept]
+        self._starts = [start for start, _ in kept]
         self.pieces = [piece for _, piece in kept]
         self._sizes: list[int] = []
         self._places: list[int] = []
@@ -42,15 +42,15 @@ class Partition:
             gradients = self.cut(fragments[0])
         else:
             at = dict(zip(accumulate(map(Tensor.numel, fragments), initial=0), fragments, strict=False))
-            found = zip(map(at.__getitem__, self.starts), self.pieces, strict=True)
+            found = zip(map(at.__getitem__, self._starts), self.pieces, strict=True)
             gradients = [g if g.numel() == piece.size else g[: piece.size] for g, piece in found]
         if weights and weights[0].device.type in VECTOR_DEVICES:
             # A partition may start at any even element. One copy costs less than two passes of scalar loads.
-            astray = (g.numel() for g, x in zip(gradients, weights, strict=True) if _phase(g) != _phase(x))
+            astray = (g.numel() for g, x in zip(gradients, weights, strict=True) if phase(g) != phase(x))
             if 4 * sum(astray) > sum(self._sizes):
                 return self.cut(torch.cat(fragments))
         return gradients
 
 
-def _phase(tensor: Tensor) -> int:
+def phase(tensor: Tensor) -> int:
     return tensor.data_ptr() // tensor.itemsize % VECTOR

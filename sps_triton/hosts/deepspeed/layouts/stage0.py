@@ -1,22 +1,22 @@
 """Stage 0, where each rank updates whole parameters."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ....backends.interface import Shards
-from ....optim import PolyakOptimizer
-from ..topology import Piece, Topology
-from .base import Layout
+from ...registry import Original
+from ..host import declare
+from ..topology import Piece
+from .base import WHY, Layout
 
 
-class Plain(Layout):
+class Plain[Wrapper](Layout[Wrapper]):
     """Stage 0 in fp32, which has no wrapper."""
 
-    def __init__(self, wrapper: Any, optimizer: PolyakOptimizer, topology: Topology) -> None:
-        super().__init__(wrapper, optimizer, topology)
+    def __post_init__(self) -> None:
         self._pieces: dict[Tensor, Piece] = {}
 
     def pairs(self) -> Iterable[tuple[Sequence[Tensor], Sequence[Tensor]]]:
@@ -37,19 +37,25 @@ class Plain(Layout):
         shards.d, shards.v = self.optimizer.state_of(shards.x)
         return pieces, shards
 
-    def finish(self, step: Callable[[], Any], overflow: bool) -> None:
-        pass
+
+class UnfusedWrapper(Protocol):
+    fp16_groups: list[list[Tensor]]
+    fp32_groups: list[list[Tensor]]
+    loss_scale: float
+    overflow: bool
+    zero_grad: Callable[[], None]
+    _update_scale: Callable[[bool], None]
 
 
-class Unfused(Plain):
+class Unfused(Plain[UnfusedWrapper]):
     """Stage 0 in fp16 or bf16: an fp32 master copy of each parameter."""
 
-    NEEDS = ("fp16_groups", "fp32_groups", "_update_scale", "loss_scale")
+    SEAM = declare("FP16_UnfusedOptimizer", UnfusedWrapper, WHY)
 
     def pairs(self) -> Iterable[tuple[Sequence[Tensor], Sequence[Tensor]]]:
         return zip(self.wrapper.fp16_groups, self.wrapper.fp32_groups, strict=True)
 
-    def finish(self, step: Callable[[], Any], overflow: bool) -> Any:
+    def finish(self, step: Original[object], overflow: bool) -> None:
         self.wrapper.overflow = overflow
         self.wrapper._update_scale(overflow)
         self.wrapper.zero_grad()
@@ -58,4 +64,3 @@ class Unfused(Plain):
             for parameters, masters in self.pairs():
                 if parameters:
                     torch._foreach_copy_(list(parameters), list(masters))
-        return overflow

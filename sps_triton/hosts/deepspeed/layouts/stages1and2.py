@@ -1,85 +1,122 @@
 """ZeRO 1 and 2, where each rank has one stretch of each group."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
-import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from ....optim import PolyakOptimizer
-from ...patching import shadowed
-from ..host import HOST, nothing
-from ..topology import Piece, Topology
-from .flat import Flat
+from ...registry import Original, shadowed
+from ..host import HOST, declare, nothing
+from ..topology import Piece
+from .base import WHY, Flat
+
+PASSES = HOST.uses(
+    "DeepSpeedZeroOptimizer",
+    *("check_overflow", "unscale_and_clip_grads"),
+    why="The kernels have made these passes over the gradient.",
+    patched=True,
+)
 
 
-class Stage1And2(Flat):
-    MASTERS = "single_partition_of_fp32_groups"
-    NEEDS = (
-        MASTERS,
-        "bit16_groups",
-        "bit16_groups_flat",
-        "real_dp_process_group",
-        "averaged_gradients",
-        "all_grad_tensors",
-        "cpu_offload",
-        "check_grad_overflow",
-        "check_overflow",
-        "scaled_global_norm",
-        "unscale_and_clip_grads",
-        "flatten",
-        "flatten_dense_tensors_aligned",
-        "loss_scale",
-    )
+class Linked(Protocol):
+    real_dp_process_group: list[dist.ProcessGroup]
+    _link_all_hp_params: Callable[[], None]
+    _relink_hp_params_optimizer_state: Callable[[], None]
 
-    def __init__(self, wrapper: Any, optimizer: PolyakOptimizer, topology: Topology) -> None:
-        super().__init__(wrapper, optimizer, topology)
-        if wrapper.cpu_offload and not self._tracks_offloads:
-            HOST.require(wrapper, "async_accumulate_grad_in_cpu_via_gpu", "accumulated_grads_in_cpu")
-            HOST.patch(wrapper, "async_accumulate_grad_in_cpu_via_gpu", self._store_each_sum)
 
-    def _store_each_sum(self, accumulate: Callable[[Tensor], None], parameter: Tensor) -> None:
-        """These versions store only the first micro-batch's gradient, so they lose those in the middle."""
-        accumulate(parameter)
-        if self.wrapper.micro_step_id > 0:
-            with shadowed(self.wrapper, micro_step_id=0):
-                accumulate(parameter)
+class ZeroWrapper(Linked, Protocol):
+    single_partition_of_fp32_groups: list[Tensor]
+    bit16_groups: list[list[Tensor]]
+    bit16_groups_flat: list[Tensor]
+    averaged_gradients: dict[int, list[Tensor]]
+    cpu_offload: bool
+    compute_grad_norm: bool
+    check_grad_overflow: bool
+    loss_scale: float
+    torch_autocast_gradscaler: object
+    _get_preflattened_grad_partition: object
 
-    def place(self, i: int) -> Iterable[tuple[int, Piece]]:
-        return self._place_views(i, self.wrapper.bit16_groups[i], self.wrapper.bit16_groups_flat[i])
+
+class BF16Wrapper(Linked, Protocol):
+    fp32_groups_flat_partition: list[Tensor]
+    fp32_groups_gradient_flat_partition: list[Tensor]
+    bf16_groups: list[list[Tensor]]
+    bf16_groups_flat: list[Tensor]
+    overflow: bool
+    update_lp_params: Callable[[], None]
+    clear_lp_grads: Callable[[bool], None]
+    clear_hp_grads: Callable[[], None]
+    _lazy_init_hp_params_optimizer_state: Callable[[], None]
+
+
+class Stretches[Wrapper: Linked](Flat[Wrapper]):
+    def place(self, groups: list[list[Tensor]], flats: list[Tensor], masters: list[Tensor]) -> None:
+        """The parameters of each of `groups` are views of one of `flats`."""
+
+        def pieces(i: int) -> Iterator[tuple[int, Piece]]:
+            ranks, length = self.wrapper.real_dp_process_group[i], masters[i].numel()
+            first = int(flats[i].storage_offset()) + dist.get_rank(ranks) * length
+            for parameter in groups[i]:
+                offset = int(parameter.storage_offset()) - first
+                start, end = max(offset, 0), min(offset + parameter.numel(), length)
+                yield start, self.topology.piece(parameter, end - start, i, ranks)
+
+        self.divide(masters, map(pieces, range(len(masters))))
+
+    def relink(self) -> None:
+        self.wrapper._link_all_hp_params()
+        self.wrapper._relink_hp_params_optimizer_state()
+
+
+class Stage1And2(Stretches[ZeroWrapper]):
+    SEAM = declare("DeepSpeedZeroOptimizer", ZeroWrapper, WHY)
+
+    def __post_init__(self) -> None:
+        PASSES.require(wrapper := self.wrapper)
+        wrapper.compute_grad_norm, wrapper.check_grad_overflow = False, True
+        self.place(wrapper.bit16_groups, wrapper.bit16_groups_flat, wrapper.single_partition_of_fp32_groups)
 
     def fragments(self) -> Sequence[Sequence[Tensor]]:
-        return self._zero_fragments(self.wrapper.cpu_offload)
+        return self.reduced(self.wrapper.averaged_gradients, self.wrapper.cpu_offload)
 
-    @property
-    def _tracks_offloads(self) -> bool:
-        """Whether this version knows which of the gradients on the host belong to the present step."""
-        return hasattr(self.wrapper, "_offload_accumulated_param_ids")
+    def finish(self, step: Original[object], overflow: bool) -> None:
+        from deepspeed.runtime.zero.stage_1_and_2 import GradPartitionBufferGroup
 
-    def starts_again(self) -> bool:
         wrapper = self.wrapper
-        if wrapper.cpu_offload:
-            return wrapper.gradient_accumulation_steps == 1 and not self._tracks_offloads
-        # A buffer that goes on accumulating is a subclass of list, or is kept in `all_grad_tensors`.
-        return type(wrapper.averaged_gradients.get(0)) is list and wrapper.all_grad_tensors.get(0, ()) is None
-
-    def finish(self, step: Callable[[], Any], overflow: bool) -> None:
-        wrapper = self.wrapper
-        if not wrapper.cpu_offload:
-            # The wrapper would copy the gradient into a flat fp32 tensor, so it gets one that has no memory.
-            for i, master in enumerate(self.masters):
-                wrapper.averaged_gradients[i] = [master.new_empty(()).expand_as(master)]
-        elif not self._tracks_offloads:
-            # Or a parameter that the next step does not use would keep this step's gradient.
-            sums = wrapper.accumulated_grads_in_cpu
-            torch._foreach_zero_([*(master.grad for master in self.masters), *sums.values()])
+        # The wrapper would copy the gradient into a flat fp32 tensor, so it gets one that has no memory.
+        for i, master in enumerate(self.masters):
+            hollow = master.new_empty(()).expand_as(master)
+            wrapper.averaged_gradients[i] = GradPartitionBufferGroup([], hollow)
         with shadowed(
             wrapper,
-            check_grad_overflow=True,
             check_overflow=lambda *_, **__: setattr(wrapper, "overflow", overflow),
-            scaled_global_norm=lambda: 1.0,
-            flatten=lambda fragments: fragments[0],
-            flatten_dense_tensors_aligned=lambda fragments, _: fragments[0],
             unscale_and_clip_grads=nothing,
         ):
             step()
+
+
+class BF16(Stretches[BF16Wrapper]):
+    """`BF16_Optimizer`: stage 1 with fp32 accumulation, or a pipeline."""
+
+    SEAM = declare("BF16_Optimizer", BF16Wrapper, WHY)
+    ZERO_GRAD_DROPS = True
+
+    def __post_init__(self) -> None:
+        wrapper = self.wrapper
+        self.place(wrapper.bf16_groups, wrapper.bf16_groups_flat, wrapper.fp32_groups_flat_partition)
+
+    def after_backward(self) -> None:
+        # Unless the next forward goes through the engine, the wrapper would add these to its sums again.
+        self.wrapper.clear_lp_grads(True)
+
+    def fragments(self) -> Sequence[Sequence[Tensor]]:
+        return [[gradient] for gradient in self.wrapper.fp32_groups_gradient_flat_partition]
+
+    def finish(self, step: Original[object], overflow: bool) -> None:
+        self.wrapper.overflow = overflow
+        if not overflow:
+            self.optimizer.step()  # does nothing, but hooks and schedulers watch for it
+            self.wrapper._lazy_init_hp_params_optimizer_state()
+            self.wrapper.update_lp_params()
+        self.wrapper.clear_hp_grads()
