@@ -31,6 +31,7 @@ rm -f "$time_is_up" "$unfinished"
 
 # In a short job the signal comes at the start, and each start would take one step. Such a job trains for half
 # its time. Slurm may send the signal a minute early, hence the 660.
+# shellcheck disable=SC2329 # the trap calls it
 ask_to_save() {
     local elapsed=$1 end left
     end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$SLURM_JOB_ID" --format=%e) || true

@@ -41,7 +41,7 @@ def _sum_and_norm(parameter: Any) -> list[float]:
     return [total, -total, float(torch.linalg.vector_norm(values, dtype=torch.float32))]
 
 
-def _claims(topology: Topology) -> Iterator[tuple[list[Tensor], dist.ProcessGroup]]:
+def _claims(topology: Topology) -> Iterator[tuple[list[Tensor], dist.ProcessGroup | None]]:
     """Parameters, with the process group whose ranks should each hold a copy of them."""
     yield from (([weight], group) for weight, group in topology.tied if weight in topology.groups)
     if topology.tensor_ranks > 1:
