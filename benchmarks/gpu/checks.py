@@ -16,6 +16,8 @@ STAGES = {
     "tests": ["tests/gpu/test_card.py", "tests/backends", "tests/rules", "tests/optim"],
     "hosts": ["tests/gpu/test_hosts.py", "tests/gpu/test_ranks.py"],
 }
+# A rehearsal only interprets the kernels, so it also compiles them for a card with its own Triton.
+STAND_INS = {"tests": ["tests/kernels/test_compiled.py"]}
 # More processes than this would compile the same kernels at once, each with a context on the card.
 WORKERS = 8
 
@@ -57,7 +59,9 @@ def main() -> int:
     path.unlink(missing_ok=True)
     arguments = ["-q", "--tb=short", "--continue-on-collection-errors", *STAGES[options.stage]]
     if options.toy:
-        return pytest.main(arguments, [Recorder(Journal(path)), Sample()])
+        return pytest.main(
+            [*arguments, *STAND_INS.get(options.stage, ())], [Recorder(Journal(path)), Sample()]
+        )
     # The hosts' tests read what one launch of the ranks has left, so they stay in one process.
     workers = min(WORKERS, os.cpu_count() or 1) if options.stage == "tests" else 0
     return pytest.main([*arguments, f"--numprocesses={workers}"], [Recorder(Journal(path))])

@@ -15,7 +15,7 @@ PYTHON = "3.12"
 PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_17_x86_64", "manylinux2014_x86_64", "manylinux1_x86_64")
 # The pinned hosts, and those of their needs that the machine lacks or may have too old.
 WHEELS = [
-    *("transformers", "accelerate", "peft", "wrapt", "kernels", "tomlkit"),
+    *("transformers", "accelerate", "peft", "wrapt", "tokenizers", "kernels", "tomlkit"),
     *("huggingface-hub", "hf-xet", "click", "httpx2", "httpcore2", "truststore", "anyio", "idna"),
     *("hjson", "pydantic", "pydantic-core", "annotated-types", "typing-inspection", "typing-extensions"),
     *("prodigyopt", "momo-opt"),

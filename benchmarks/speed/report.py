@@ -66,8 +66,8 @@ def main() -> None:
         print(f"\nShare of a copy's {result['copy_gb_per_s']:.0f} GB/s\n\n{shares}")
     for result in hosts:
         print(f"\n{title(result)}: hosts\n\n{table(result['rows'], ('interface', 'model'), _time)}")
-    if steps:
-        plot(steps, folder / "speed.png")
+    if plotted := [result for result in steps if any(row["dtype"] == "float32" for row in result["rows"])]:
+        plot(plotted, folder / "speed.png")
 
 
 if __name__ == "__main__":

@@ -39,6 +39,14 @@ def test_a_teacher_on_the_cpu_follows_the_student():
     assert_same_run(run, hosts.expected("teacher"), tolerance=1e-3)
 
 
+def test_a_teacher_that_was_put_on_the_cpu_stays_there(tmp_path):
+    language.teacher().save_pretrained(tmp_path)
+    teacher = Teacher(tmp_path, device_map="cpu")
+    run = hosts.train(hosts.trainer(teacher))
+    assert teacher.model.device.type == "cpu"
+    assert_same_run(run, hosts.expected("teacher"), tolerance=1e-3)
+
+
 @pytest.mark.parametrize(
     ("precision", "dtype"),
     [("bf16", torch.bfloat16), pytest.param("fp16", torch.float16, marks=needs_a_card)],

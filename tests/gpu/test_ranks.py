@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from sps_triton import SPSAdam, stats
+from sps_triton import SPSAdam, Teacher, stats
 from tests import language
 from tests.hosts import hosts
 from tests.hosts.deepspeed.runs import import_deepspeed, weights_of
@@ -154,12 +154,15 @@ def trainer(args):
     if not CUDA:
         hosts.pretend_gpus()
     language.OPTIONS["backend"] = "auto"
-    return hosts.train(hosts.trainer("teacher", args=args))
+    teacher = Teacher(language.teacher())
+    run = hosts.train(hosts.trainer(teacher, args=args))
+    places = {getattr(p, "ds_tensor", p).device.type for p in teacher.model.parameters()}
+    return {**run, "teacher_on": places}
 
 
-def trainer_over_zero(stage):
+def trainer_over_zero(stage, offload=False):
     auto = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
-    return trainer({"deepspeed": {**auto, "zero_optimization": zero_config(stage, False)}})
+    return trainer({"deepspeed": {**auto, "zero_optimization": zero_config(stage, offload)}})
 
 
 ZERO = {
@@ -172,6 +175,7 @@ LOOPS = {"ddp-fp32": ddp, **ZERO, **FSDP2}
 TRAINERS = {
     "trainer-fsdp2": partial(trainer, {"fsdp": True, "fsdp_config": {"version": 2}}),
     **{f"trainer-zero{stage}": partial(trainer_over_zero, stage) for stage in (2, 3)},
+    "trainer-zero3-offload": partial(trainer_over_zero, 3, offload=True),
 }
 
 
@@ -252,4 +256,5 @@ def test_zero_resumes_bit_for_bit(results, ranks, name):
 def test_the_trainer_and_its_teacher_over_a_sharding_host(results, name):
     (run,) = results(name, 1)
     assert run["wrapper"].startswith("FSDP" if "fsdp" in name else "DeepSpeed")
+    assert run["teacher_on"] == {"cpu" if "offload" in name else DEVICE}
     language.assert_same_run(run, hosts.expected("teacher"), tolerance=1e-3)
