@@ -4,7 +4,7 @@ Hosts and scripts divide a loss by an accumulation count, multiply it by a numbe
 it. The net factor is the derivative of the result by the original loss, so autograd is asked for that.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -27,6 +27,8 @@ class Marks:
 
     def __init__(self) -> None:
         self.count = 0
+        self.closed = 0
+        """Marks below this number are of earlier windows. Used ones go, even if their loss is kept."""
         self._marks: WeakKeyDictionary[Node, tuple[int, Callable[[], Tensor]]] = WeakKeyDictionary()
         self._used: WeakSet[Node] = WeakSet()
 
@@ -38,14 +40,17 @@ class Marks:
         if loss is None or not loss.requires_grad:
             return output
         for node, (number, _) in list(self._marks.items()):
-            if number >= since or node in self._used:
+            if number >= since or (number < self.closed and node in self._used):
                 del self._marks[node]
         marked = _Copy.apply(loss)
         self._marks[marked.grad_fn] = self.count, target
         self.count += 1
-        output = tree_map(lambda leaf: marked if leaf is loss else leaf, output)
-        if getattr(output, "loss", None) is loss:  # an object that is no container
-            object.__setattr__(output, "loss", marked)
+        if isinstance(output, MutableMapping):
+            output["loss"] = marked
+        elif isinstance(output, Tensor | tuple | list):
+            return tree_map(lambda x: marked if x is loss else x, output, is_leaf=lambda x: x is not output)
+        else:
+            object.__setattr__(output, "loss", marked)  # also on a frozen dataclass
         return output
 
     def factors(self, loss: Tensor) -> dict[Node, Tensor] | None:

@@ -168,3 +168,4 @@ class Window:
         self._targets.clear()
         self.scaled = None
         self.passes.clear()
+        self.marks.closed = self.marks.count

@@ -60,9 +60,8 @@ class Student:
     def after(self, module: Module, args: tuple, output: object) -> object:
         while self._waiting and module is self.module():
             marks, since, source, batch = self._waiting.pop()
-            output = marks.mark(
-                output, own_loss(output, batch), partial(source.loss, batch, self.vocabulary), since
-            )
+            target = partial(source.loss, batch, self.vocabulary)
+            output = marks.mark(output, own_loss(output, batch), target, since)
         return output
 
     def _arguments(self, module: Module, args: tuple, kwargs: Batch) -> Batch:

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections import namedtuple
+from collections import UserDict, namedtuple
 from dataclasses import dataclass
 
 import pytest
@@ -57,6 +57,7 @@ def batch():
         (lambda loss: [loss, "text"], lambda output: output[0]),
         (lambda loss: {"loss": loss}, lambda output: output["loss"]),
         (lambda loss: namedtuple("Output", "logits loss")(None, loss), lambda output: output.loss),
+        (lambda loss: UserDict(loss=loss), lambda output: output["loss"]),
         (Frozen, lambda output: output.loss),
     ],
 )
@@ -72,8 +73,8 @@ def test_losses_that_are_mixed_interleaved_and_backpropagated_twice():
     run, data = Run(), [batch() for _ in range(3)]
     first, second = (run.network(*each) for each in data[:2])
     run.host.backward(first, retain_graph=True)
-    run.host.backward(2 * first)
-    run.host.backward(0.5 * second + 4 * run.network(*data[2]) + run.network.weight.square().sum())
+    run.host.backward(0.5 * second)
+    run.host.backward(2 * first + 4 * run.network(*data[2]) + run.network.weight.square().sum())
     wanted = sum(factor * run.teacher(*each).item() for factor, each in zip((3, 0.5, 4), data, strict=True))
     assert wanted == run.target()
 
@@ -122,13 +123,14 @@ def test_a_bound_module_inside_another_is_counted_once():
     assert run.teacher(*data).item() == run.target()
 
 
-def test_a_batch_is_freed_with_its_loss_or_after_its_backward():
+def test_a_batch_is_freed_with_its_loss_or_after_its_step():
     run, kept, batches = Run(), [], []
     for backpropagated in (False, True, False):
         inputs, labels = batch()
         loss = run.network(inputs, labels)
         if backpropagated:
             run.host.backward(loss)
+            run.target()
             kept.append(loss)
         batches.append(weakref.ref(labels))
     del inputs, labels, loss
@@ -143,3 +145,15 @@ def test_the_probe_tells_who_divides_by_the_count_also_without_labels():
             divides_by_items(language.model(kind), {**data, "labels": labels}) for kind in ("llama", "t5")
         ]
         assert found == [True, False]
+
+
+def test_what_a_model_has_added_to_its_output_stays():
+    network = language.model()
+    network.register_forward_hook(lambda _, __, output: output.__setitem__("extra", 7))
+    optimizer = SPSAdam(network.parameters(), target=Teacher(language.teacher()))
+    students.bind(optimizer, network)
+    output = network(**(data := language.collate(language.rows(2))))
+    assert output.extra == 7 and output.loss is output[0]
+    assert optimizer.window.marks.target(output.loss).item() == pytest.approx(
+        language.teacher()(**data).loss.item()
+    )

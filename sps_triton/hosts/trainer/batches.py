@@ -44,6 +44,7 @@ TRAINER.uses(
     "transformers.integrations.deepspeed",
     "_hf_deepspeed_config_weak_ref",
     why="A teacher is loaded under its own ZeRO settings, and then the student's are put back.",
+    otherwise="Loading a teacher by its name fails.",
 )
 
 

@@ -55,7 +55,8 @@ def score(
     import datasets
 
     source = teacher if isinstance(teacher, Teacher) else Teacher(teacher)
-    splits = list(dataset.values()) if isinstance(dataset, Mapping) else [dataset]
+    named = isinstance(dataset, Mapping)
+    splits = list(dataset.values()) if named else [dataset]
     _check(splits, Column(column).name)
     if not 0 <= shard[0] < shard[1]:
         raise ValueError(f"There is no shard {shard[0]}/{shard[1]}: i/n counts i from 0 to n - 1.")
@@ -81,9 +82,7 @@ def score(
         done = [
             _with_column(s, column, [scored[b] for b in blocks if b.split == i]) for i, s in enumerate(splits)
         ]
-        return (
-            datasets.DatasetDict(zip(dataset, done, strict=True)) if isinstance(dataset, Mapping) else done[0]
-        )
+        return datasets.DatasetDict(zip(dataset, done, strict=True)) if named else done[0]
 
     if output is None:
         return run({})
@@ -95,11 +94,7 @@ def score(
             if (result := run(parts)) is None:
                 return datasets.load_from_disk(parts.output) if parts.finished() else None
             # Left to itself, datasets saves an empty split in no file, and then cannot load it.
-            empty = (
-                {n: 1 for n, split in result.items() if not len(split)}
-                if isinstance(result, Mapping)
-                else None
-            )
+            empty = {name: 1 for name, split in result.items() if not len(split)} if named else None
             parts.publish(partial(result.save_to_disk, num_shards=empty))
         except OSError:
             if not parts.finished():  # otherwise another job got there first, and has removed the blocks

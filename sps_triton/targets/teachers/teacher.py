@@ -20,6 +20,8 @@ from .placement import Placement, placement_like
 
 # Keywords that shape the student's output, in Transformers, TRL and Liger.
 _STUDENTS_OWN = ("output_", "return_", "use_cache", "logits_to_keep", "skip_logits", "fused_lm_head", ITEMS)
+# Attributes of a model that Accelerate, DeepSpeed or FSDP1 has spread over devices.
+_SPREAD = ("hf_device_map", "zero_optimization_stage", "sharding_strategy")
 
 
 class Teacher(LossSource):
@@ -41,11 +43,10 @@ class Teacher(LossSource):
             raise TypeError(f"{', '.join(options)} would go to from_pretrained, but this teacher is loaded.")
         self.given = model if isinstance(model, Module) else os.fspath(model)
         self._dtype, self._options = dtype, options
-        # Its user has placed or sharded it.
+        # Whether its user has placed or sharded it.
         self._stays = any(options.get(name) is not None for name in ("device_map", "distributed_config"))
         if isinstance(model, Module):
-            spread = hasattr(model, "hf_device_map") or hasattr(type(model), "zero_optimization_stage")
-            self._stays = spread or any(map(is_dtensor, model.parameters()))
+            self._stays = any(hasattr(model, n) for n in _SPREAD) or any(map(is_dtensor, model.parameters()))
         self.vocabulary = Vocabulary()
         self._placement = Placement(dtype)
         self._model: Module | None = None
@@ -80,11 +81,9 @@ class Teacher(LossSource):
     def model(self) -> Module:
         """The module to call: loaded, frozen, and placed like the student."""
         if self._model is None:
-            model = (
-                self.given
-                if isinstance(self.given, Module)
-                else load(self.given, self._placement, self._options)
-            )
+            model = self.given
+            if isinstance(model, str):
+                model = load(model, self._placement, self._options)
             self._model, self.vocabulary = model.eval().requires_grad_(False), Vocabulary.of(model)
         if self._placement.device and not self._placed:
             self._model, self._placed = self._placement.place(self._model), True
@@ -103,9 +102,8 @@ class Teacher(LossSource):
     def identity(self) -> object:
         """Changes when the teacher's losses may have changed."""
         if isinstance(self.given, Module):
-            return [
-                float(p.sum(dtype=torch.float32)) for p in self.given.parameters() if not p.is_meta
-            ], self._dtype
+            sums = [float(p.sum(dtype=torch.float32)) for p in self.given.parameters() if not p.is_meta]
+            return sums, self._dtype
         folder = Path(self.given, str(self._options.get("subfolder") or ""))
         if not folder.is_dir():
             return (str(folder), self._options.get("revision")), self._dtype
@@ -195,12 +193,11 @@ class Teacher(LossSource):
         assert inner is not None
         config = inner.config.get_text_config(decoder=True)
         # Rotary positions go on past the trained length, and a table of positions ends there.
-        longest = (
-            0 if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", 0)
-        )
-        if 0 < (longest or 0) < labels.shape[-1] and (positions is None or positions.max() >= longest):
+        rotary, longest = (getattr(config, n, 0) or 0 for n in ("rope_parameters", "max_position_embeddings"))
+        length = labels.shape[-1] if rotary or positions is None else int(positions.max()) + 1
+        if not rotary and 0 < longest < length:
             raise ValueError(
-                f"The batch has sequences of up to {labels.shape[-1]} tokens, and the teacher reads at most "
+                f"The batch has sequences of {length} tokens, and the teacher reads at most "
                 f"{longest}: shorten them, or choose a teacher with a longer context."
             )
         labels = scored_labels(inputs, causal=True)
