@@ -1,9 +1,7 @@
 """Optimizers that choose their own step size from the loss, a target for it and the gradient's norm."""
 
-from . import hosts
+from . import hosts as hosts  # declares the patches
 from .optim import FUVAL, SPS, SPSIMA, SPSAdam, set_target, stats
 from .targets import Column, Teacher, score
 
 __all__ = ["FUVAL", "SPS", "SPSIMA", "Column", "SPSAdam", "Teacher", "score", "set_target", "stats"]
-
-hosts.install()

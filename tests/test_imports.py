@@ -9,7 +9,7 @@ from tests.launch import ROOT, environment
 
 PACKAGE = ROOT / "sps_triton"
 # Each imports only from those before it.
-LAYERS = ["versions", "rules", "kernels", "backends", "sharding", "engine", "optim", "targets", "requeue"]
+LAYERS = ["rules", "kernels", "backends", "sharding", "engine", "optim", "targets", "requeue"]
 LAYERS += ["hosts", "run", "check", "cli"]
 HOSTS = {"deepspeed", "accelerate", "transformers", "trl", "peft", "datasets"}
 COMPILERS = {"triton", "numba", "llvmlite"}

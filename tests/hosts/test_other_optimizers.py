@@ -31,7 +31,7 @@ def run():
 
 run()
 import sps_triton
-assert hasattr(t.Trainer.log, "__wrapped__")
+assert hasattr(t.Trainer.create_scheduler, "__wrapped__")
 bystander = sps_triton.SPSAdam(torch.nn.Linear(2, 2).parameters())
 run()
 """

@@ -19,6 +19,7 @@ WRAPPERS = {
     "fsdp2": "FSDPLlamaForCausalLM",
 }
 FORMATS = ("FULL_STATE_DICT", "SHARDED_STATE_DICT")
+EVALUATED = [(host, way) for host in ("at load", "fsdp2") for way in ("instance", "factory")]
 
 
 def settings(host, args=None, **fsdp):
@@ -74,6 +75,21 @@ def lora(host):
     return trained(host, "teacher", network=language.with_lora(language.model()))
 
 
+def evaluated_first(folder, host, way):
+    """`evaluate` shards the model, and under FSDP2 leaves the outermost parameters gathered."""
+    from transformers import AutoModelForCausalLM
+    from transformers.distributed import DistributedConfig
+
+    given = {"optimizer_cls_and_kwargs": (SPSAdam, OPTIONS)} if way == "factory" else {}
+    if host == "at load":
+        hosts.reset()
+        grid = DistributedConfig(fsdp_size=2)
+        given["network"] = AutoModelForCausalLM.from_pretrained(f"{folder}/student", distributed_config=grid)
+    made = trainer("ddp" if host == "at load" else host, "zero", eval_dataset=language.rows(4), **given)
+    made.evaluate()
+    return hosts.train(made)
+
+
 def on_two_ranks(folder):
     hosts.pretend_gpus()
     cases = {}
@@ -91,6 +107,7 @@ def on_two_ranks(folder):
     for host in ("fsdp1", "fsdp2"):
         make = partial(trainer, host, "zero", rule=SPS)
         cases["stateless", host] = partial(hosts.saved_and_resumed, f"{folder}/{host}SPS", make)
+    cases.update({("evaluated", *case): partial(evaluated_first, folder, *case) for case in EVALUATED})
     cases["flat"] = partial(trained, "fsdp1", "teacher", fsdp={"use_orig_params": False})
     cases["checkpointed"] = partial(trained, "fsdp2", "column", fsdp={"activation_checkpointing": True})
     cases["bf16"] = partial(trained, "fsdp2", "teacher", {"bf16": True})
@@ -104,6 +121,7 @@ def on_two_ranks(folder):
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
     language.teacher().save_pretrained(folder / "teacher")
+    language.model().save_pretrained(folder / "student")
     return on_ranks(on_two_ranks, 2, str(folder))
 
 
@@ -158,6 +176,13 @@ def test_the_users_groups_and_scheduler_survive_wrapping(ranks, host):
 )
 def test_other_fsdp_settings(ranks, name, host, target):
     assert_same_run(sharded(ranks, name, host), hosts.expected(target))
+
+
+@pytest.mark.parametrize("case", EVALUATED, ids=str)
+def test_an_evaluation_before_training_changes_nothing(ranks, case):
+    run = hosts.result(ranks, ("evaluated", *case))
+    assert run["stepped"] < 0.6
+    assert_same_run(run, hosts.expected("zero"))
 
 
 def test_a_teacher_that_no_host_places_has_its_weights_on_every_rank(ranks):

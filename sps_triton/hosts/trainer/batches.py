@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,20 +14,10 @@ from torch.nn import Module
 from ...optim import PolyakOptimizer, find_optimizer
 from ...targets import Column, Teacher, from_config, students
 from ...targets.source import ITEMS, Batch
-from ..accelerate import Accelerator, compute_dtype
+from ..accelerate import compute_dtype
 from ..registry import Original, shadowed
 from .deepspeed import our_options
-from .host import TRAINER
-
-
-class Trainer(Protocol):
-    accelerator: Accelerator
-    compute_loss: Original[Tensor]
-    data_collator: Callable[[list[Batch]], Batch]
-    processing_class: object
-    _signature_columns: list[str]
-    _set_signature_columns_if_needed: Callable[[], None]
-
+from .host import TRAINER, Trainer
 
 TRAINER.uses(
     "Trainer", "compute_loss", patched=True, why="A loss that is made outside the model needs its target too."

@@ -1,5 +1,6 @@
-"""Fits the parameter groups that the user made to the model that the Trainer trains."""
+"""Gives our optimizer the parameters and groups that the Trainer trains."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,21 +9,102 @@ from torch.nn import Embedding, Module
 
 from ...optim import PolyakOptimizer
 from ...targets.vocabulary import transformers_model
+from ..registry import shadowed
+from .host import Trainer
 
-_WRAPPERS = ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_orig_mod.")
+type Group = dict[str, Any]
+type Names = dict[Tensor, str]
+
+_WRAPPERS = {"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
 
 
-def _unwrapped(name: str) -> str:
-    for wrapper in _WRAPPERS:
-        name = name.replace(wrapper, "")
-    return name
+def build(trainer: Trainer, kind: type, options: Group) -> PolyakOptimizer:
+    """Make the optimizer of `optimizer_cls_and_kwargs` as the Trainer would have made its own."""
+    theirs = _hosts_groups(trainer)
+    # In the model's order, and with equal groups joined, as saved states have them.
+    parameters = [p for p in dict.fromkeys([*trainer.model.parameters(), *theirs]) if p in theirs]
+    optimizer: PolyakOptimizer = kind(**{"params": parameters, **options})
+    if "params" in options:
+        return optimizer
+    rates, base = {group["lr"] for group in theirs.values()}, trainer.args.learning_rate
+    base, own = base if base in rates else max(rates), optimizer.defaults
+
+    def options_of(parameter: Tensor) -> Group:
+        rate, decay = theirs[parameter]["lr"], theirs[parameter].get("weight_decay", 0.0)
+        ratio = {} if rate == base else {"lr": float(own["lr"]) * rate / base}
+        return {"weight_decay": own["weight_decay"] or decay, **ratio}
+
+    _split(optimizer, options_of)
+    return optimizer
+
+
+def fit(trainer: Trainer, optimizer: PolyakOptimizer, old_names: Names) -> None:
+    """Let the optimizer follow what has been done to the model since it was made."""
+    model, args = trainer.model, trainer.args
+    old_names = names(model) | old_names
+    theirs = _hosts_groups(trainer)
+    follow_names(optimizer, old_names, model)
+    follow_embeddings(optimizer, model)
+    _follow_adapters(optimizer, model)
+    held, present = set(optimizer.parameters()), names(model)
+    if missing := [p for p in theirs if p not in held]:
+        # Those of a loss, which `model.parameters()` could not give. No wrapper averages them over ranks.
+        if present.keys().isdisjoint(missing) and len(optimizer.param_groups) == args.world_size == 1:
+            _replace(optimizer.param_groups[0], [*optimizer.parameters(), *missing])
+        else:
+            listed = [present.get(p, f"one of shape {tuple(p.shape)} outside the model") for p in missing]
+            warnings.warn(
+                f"{optimizer.name} does not hold {len(listed)} parameters that the Trainer's own optimizer "
+                f"would train, such as {', '.join(listed[:3])}: give them to it, or freeze them.",
+                stacklevel=1,
+            )
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:  # these expect state for each parameter
+        for group in (kept := optimizer.param_groups):
+            group.update(_kept(group, lambda parameter: parameter.requires_grad))
+        kept[:] = [group for group in kept if group["params"] or trainer.lr_scheduler is not None]
+    if args.weight_decay and not any(
+        g["weight_decay"] for g in [optimizer.defaults, *optimizer.param_groups]
+    ):
+        if trainer.lr_scheduler is not None and not trainer._created_lr_scheduler:
+            raise ValueError(
+                f"weight_decay={args.weight_decay} in TrainingArguments needs new parameter groups, which "
+                f"the scheduler in optimizers= would not know: pass weight_decay to {optimizer.name}."
+            )
+        wanted = set(trainer.get_decay_parameter_names(model))
+        decays = {p: group.get("weight_decay", 0.0) for p, group in theirs.items()}
+        decays |= {p: args.weight_decay * (name in wanted) for name, p in model.named_parameters()}
+        _split(optimizer, lambda parameter: {"weight_decay": decays.get(parameter, 0.0)})
+
+
+def _hosts_groups(trainer: Trainer) -> dict[Tensor, Group]:
+    """Each parameter's group in the Trainer's own optimizer, which takes no memory before its first step."""
+    from torch.distributed.fsdp import FSDPModule
+
+    for module in trainer.model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()  # a forward with no backward leaves gathered copies in place of the parameters
+    unset = dict.fromkeys(["optimizer", "optimizer_cls_and_kwargs", "lr_scheduler"])
+    with shadowed(trainer, **unset), shadowed(trainer.args, optim="adamw_torch"):
+        trainer.create_optimizer()
+        return {p: group for group in getattr(trainer.optimizer, "param_groups", ()) for p in group["params"]}
+
+
+def _split(optimizer: PolyakOptimizer, options_of: Callable[[Tensor], Group]) -> None:
+    """Give each parameter its options, in as few new groups as that takes, with the largest values first."""
+    wanted = {parameter: tuple(options_of(parameter).items()) for parameter in optimizer.parameters()}
+    parts = [
+        {**_kept(group, {p for p in group["params"] if wanted[p] == options}.__contains__), **dict(options)}
+        for options in sorted(set(wanted.values()), reverse=True)
+        for group in optimizer.param_groups
+    ]
+    optimizer.param_groups[:] = [group for group in parts if group["params"]]
 
 
 def _trainable(model: Module) -> list[Tensor]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def _kept(group: dict[str, Any], keep: Callable[[Tensor], bool]) -> dict[str, Any]:
+def _kept(group: Group, keep: Callable[[Tensor], bool]) -> Group:
     places = [i for i, parameter in enumerate(group["params"]) if keep(parameter)]
     return {
         **group,
@@ -30,7 +112,7 @@ def _kept(group: dict[str, Any], keep: Callable[[Tensor], bool]) -> dict[str, An
     }
 
 
-def _replace(group: dict[str, Any], parameters: list[Tensor]) -> None:
+def _replace(group: Group, parameters: list[Tensor]) -> None:
     group["params"] = parameters
     group.pop("param_names", None)
 
@@ -57,7 +139,7 @@ def follow_embeddings(optimizer: PolyakOptimizer, model: Module) -> None:
                 optimizer.state.pop(old, None)
 
 
-def follow_adapters(optimizer: PolyakOptimizer, model: Module) -> None:
+def _follow_adapters(optimizer: PolyakOptimizer, model: Module) -> None:
     """Take up the adapters that a trainer's `peft_config` added after the optimizer was made."""
     held, known = set(optimizer.parameters()), set(getattr(model, "peft_config", None) or ())
     # With LoRA's `bias`, some of the weights from before go on training beside the adapters.
@@ -72,48 +154,30 @@ def follow_adapters(optimizer: PolyakOptimizer, model: Module) -> None:
     _replace(optimizer.param_groups[0], _trainable(model))
 
 
-def drop_frozen(optimizer: PolyakOptimizer, keep_empty_groups: bool) -> None:
-    """Sharding hosts expect state for each parameter, and the Trainer's own optimizer has no frozen ones."""
+def names(model: Module) -> Names:
+    return {
+        p: ".".join(n for n in name.split(".") if n not in _WRAPPERS) for name, p in model.named_parameters()
+    }
+
+
+def follow_names(optimizer: PolyakOptimizer, old_names: Names, model: Module) -> None:
+    """Point the groups at the parameters that have taken the names of theirs, as when FSDP wraps a model."""
+    present = names(model)
+    new = {name: parameter for parameter, name in present.items()}
+    gone = [p for p in optimizer.parameters() if p in old_names and p not in present]
+    if any(name.endswith("_flat_param") for name in new) and any(old_names[p] not in new for p in gone):
+        if len(optimizer.param_groups) > 1 or not {p for p in old_names if p.requires_grad} <= {
+            *gone,
+            *present,
+        }:
+            raise ValueError(
+                "FSDP has flattened the parameters, so the optimizer's groups cannot be kept: set "
+                "use_orig_params to true, or give the optimizer all of model.parameters() as one group, and "
+                "any weight_decay itself."
+            )
+        _replace(optimizer.param_groups[0], _trainable(model))
+    successors = {p: new[old_names[p]] for p in gone if old_names[p] in new}
     for group in optimizer.param_groups:
-        group.update(_kept(group, lambda parameter: parameter.requires_grad))
-    optimizer.param_groups[:] = [g for g in optimizer.param_groups if g["params"] or keep_empty_groups]
-
-
-def names(optimizer: PolyakOptimizer, model: Module) -> dict[Tensor, str]:
-    held = set(optimizer.parameters())
-    return {parameter: _unwrapped(name) for name, parameter in model.named_parameters() if parameter in held}
-
-
-def follow_fsdp1(
-    optimizer: PolyakOptimizer, old_names: dict[Tensor, str], wrapped: Module, all_: bool
-) -> None:
-    """Point the groups at the parameters that FSDP1 left. `all_` says that they held every trained one."""
-    new = {_unwrapped(name): parameter for name, parameter in wrapped.named_parameters()}
-    if all(name in new for name in old_names.values()):
-        for group in optimizer.param_groups:
-            group["params"] = [new[old_names[p]] if p in old_names else p for p in group["params"]]
-    elif all_ and len(optimizer.param_groups) == 1:
-        _replace(optimizer.param_groups[0], _trainable(wrapped))
-    else:
-        raise ValueError(
-            "FSDP has flattened the parameters, so the optimizer's groups cannot be kept: set "
-            "use_orig_params to true, or give the optimizer all of model.parameters() as one group, and "
-            "any weight_decay itself."
-        )
-
-
-def apply_weight_decay(trainer: Any, optimizer: PolyakOptimizer, model: Module) -> None:
-    """Apply `args.weight_decay` as the Trainer does to its own optimizer, unless ours has a decay."""
-    decay, groups = trainer.args.weight_decay, optimizer.param_groups
-    if not decay or optimizer.defaults["weight_decay"] or any(group["weight_decay"] for group in groups):
-        return
-    if trainer.lr_scheduler is not None and not trainer._created_lr_scheduler:
-        raise ValueError(
-            f"weight_decay={decay} in TrainingArguments needs new parameter groups, which the scheduler in "
-            f"optimizers= would not know: pass weight_decay to {optimizer.name} or its groups instead."
-        )
-    wanted = set(trainer.get_decay_parameter_names(model))
-    decayed = {parameter for name, parameter in model.named_parameters() if name in wanted}
-    halves = [{**_kept(group, decayed.__contains__), "weight_decay": decay} for group in groups]
-    halves += [_kept(group, lambda parameter: parameter not in decayed) for group in groups]
-    groups[:] = [group for group in halves if group["params"]]
+        group["params"] = [successors.get(p, p) for p in group["params"]]
+    for parameter in successors:
+        optimizer.state.pop(parameter, None)

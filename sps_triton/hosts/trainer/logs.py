@@ -1,21 +1,26 @@
-"""The step's figures in the Trainer's logs.
+"""The step's figures in the Trainer's logs."""
 
-The step computes the gradient's norm anyway, so the Trainer's two passes over the gradient are left out.
-"""
-
-from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from ...optim import find_optimizer, stats
+from ..registry import Original
+from .host import TRAINER, WHERE, Trainer
+
+_LOGGED = ("grad_norm", "step_size", "target", "gap")
+_NORM = {
+    "why": "The step computes the norm anyway.",
+    "otherwise": "A step has one more pass over the gradient.",
+}
 
 
-def clip_grad_norm(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    if find_optimizer(trainer) is None:
-        return original(trainer, *args, **kwargs)
-    return None
+@TRAINER.patch(f"{WHERE}._clip_grad_norm", **_NORM)
+def _clip_grad_norm(original: Original[object], trainer: Trainer, *args: Any, **kwargs: Any) -> object:
+    return None if find_optimizer(trainer) else original(trainer, *args, **kwargs)
 
 
-def get_grad_norm(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+@TRAINER.patch(f"{WHERE}._get_grad_norm", **_NORM)
+def _get_grad_norm(original: Original[object], trainer: Trainer, *args: Any, **kwargs: Any) -> object:
     if find_optimizer(trainer) is None:
         return original(trainer, *args, **kwargs)
     if not trainer.is_deepspeed_enabled:
@@ -23,10 +28,26 @@ def get_grad_norm(original: Callable[..., Any], trainer: Any, *args: Any, **kwar
     return None
 
 
-def log(original: Callable[..., None], trainer: Any, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-    if "loss" in logs and "learning_rate" in logs and find_optimizer(trainer) is not None:
-        figures = stats(trainer)
-        logs.update({name: figures[name] for name in ("grad_norm", "step_size", "target", "gap")})
-        if figures["skipped"]:
-            logs["skipped_steps"] = figures["skipped"]
-    original(trainer, logs, *args, **kwargs)
+def add_figures(trainer: Trainer) -> None:
+    """The callback comes first, so that every reporter gets what it adds."""
+    if _callback() not in (callbacks := trainer.callback_handler.callbacks):
+        callbacks.insert(0, _callback())
+
+
+@cache
+def _callback() -> object:
+    from transformers import TrainerCallback
+
+    class PolyakFigures(TrainerCallback):
+        def on_log(
+            self, args: object, state: Any, control: object, logs: dict[str, Any], **given: Any
+        ) -> None:
+            if "loss" in logs and "learning_rate" in logs and find_optimizer(given["optimizer"]):
+                figures = stats(given["optimizer"])
+                added = {name: figures[name] for name in _LOGGED}
+                if figures["skipped"]:
+                    added["skipped_steps"] = figures["skipped"]
+                for entry in (logs, *state.log_history[-1:]):
+                    entry.update(added)
+
+    return PolyakFigures()

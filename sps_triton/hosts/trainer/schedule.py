@@ -1,11 +1,12 @@
 """Turns the rates in a schedule that was written for AdamW into fractions of its peak."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ...engine.options import SMALLEST_LR
 from ...optim import find_optimizer
-from ..patching import shadowed
+from ..registry import Original, shadowed
+from .host import TRAINER, WHERE, Trainer
 
 _RATES = ("min_lr", "max_lr", "lr_end", "warmup_min_lr", "warmup_max_lr")
 
@@ -29,9 +30,10 @@ def as_multipliers(options: Mapping[str, Any], learning_rate: float, peak: float
     return {name: moved(name, value) if name in _RATES else value for name, value in options.items()}
 
 
-def create_scheduler(
-    original: Callable[..., Any], trainer: Any, num_training_steps: int, optimizer: Any = None
-) -> Any:
+@TRAINER.patch(f"{WHERE}.create_scheduler", why="A schedule's rates on Adam's scale become multipliers.")
+def _create_scheduler(
+    original: Original[object], trainer: Trainer, num_training_steps: int, optimizer: object = None
+) -> object:
     ours, args = find_optimizer(optimizer or trainer), trainer.args
     if ours is None or not args.lr_scheduler_kwargs:
         return original(trainer, num_training_steps, optimizer)

@@ -178,12 +178,63 @@ def test_an_output_layer_that_was_replaced_for_new_tokens_is_trained():
     assert_same_run(run, language.plain_loop(twin, groups=hosts.decay_groups(twin, 0.1)))
 
 
-def test_a_parameter_from_outside_the_model_stays_and_one_that_was_left_out_stays_out():
+def test_a_parameter_from_outside_the_model_stays_and_one_that_was_left_out_is_named():
     network, outside = language.model(), torch.nn.Parameter(torch.ones(()))
     given = [*network.model.parameters(), outside]
     optimizer = SPSAdam(given, **OPTIONS)
-    hosts.train(hosts.trainer(network=network, optimizers=(optimizer, None)))
+    with pytest.warns(UserWarning, match=r"does not hold 1 parameters .* such as lm_head\.weight"):
+        hosts.train(hosts.trainer(network=network, optimizers=(optimizer, None)))
     assert list(map(id, optimizer.parameters())) == list(map(id, given))
+
+
+def test_a_layer_that_was_replaced_after_the_trainer_was_made_is_trained():
+    made = hosts.trainer()
+    made.model.model.norm = copy.deepcopy(made.model.model.norm)
+    assert_same_run(hosts.train(made), hosts.expected("zero"))
+
+
+class OwnGroups(Trainer):
+    """Trains the vectors twice as fast as the matrices, and decays only those."""
+
+    def create_optimizer(self, model=None):
+        if self.optimizer is None:
+            matrices, vectors = hosts.decay_groups(self.model, 0.1)
+            kind, options = self.get_optimizer_cls_and_kwargs(self.args)
+            vectors.update(lr=2 * self.args.learning_rate, weight_decay=0.0)
+            self.optimizer = kind([matrices, vectors], **options)
+
+
+def test_a_factory_gets_the_groups_of_a_trainers_own_optimizer():
+    factory, args = (SPSAdam, OPTIONS), {"optim": "paged_adamw_8bit"}
+    run = hosts.train(hosts.trainer(make=OwnGroups, args=args, optimizer_cls_and_kwargs=factory))
+    network = language.model()
+    matrices, vectors = hosts.decay_groups(network, 0.1)
+    assert_same_run(run, language.plain_loop(network, groups=[matrices, {**vectors, "lr": 2.0}]))
+
+
+@pytest.mark.parametrize("decay", [0.0, 0.1])
+def test_a_factory_resumes_what_an_instance_saved(tmp_path, decay):
+    args = {"output_dir": tmp_path, "save_strategy": "steps", "save_steps": 4, "weight_decay": decay}
+    unbroken = hosts.train(hosts.trainer(args=args))
+    made = hosts.trainer(args=args, optimizer_cls_and_kwargs=(SPSAdam, OPTIONS))
+    assert_identical(hosts.train(made, tmp_path / "checkpoint-4"), unbroken)
+
+
+@pytest.mark.parametrize("target", ["zero", "teacher"])
+def test_a_subclass_may_make_the_optimizer_itself(target):
+    class Making(Trainer):
+        def create_optimizer(self, model=None):
+            self.optimizer = SPSAdam(
+                self.model.parameters(), target=hosts.data_and_target(target)[1], **OPTIONS
+            )
+
+    made = hosts.trainer(make=Making, optimizers=(None, None), args={"label_smoothing_factor": 0.2})
+    assert_same_run(hosts.train(made), hosts.expected(target, loss=smoothed))
+
+
+def test_a_default_run_warns_of_nothing(recwarn):
+    hosts.train(hosts.trainer())
+    assert [str(warning.message) for warning in recwarn if warning.category is UserWarning] == []
 
 
 def test_the_model_card_names_the_optimizer_that_trained(tmp_path):
