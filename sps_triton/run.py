@@ -79,19 +79,6 @@ def _refuse_another_first_step(name: str) -> None:
     register_optimizer_step_pre_hook(check)
 
 
-def _run_script(script: Path, arguments: list[str]) -> None:
-    # Python looks for imports beside a script, and `-m` has put the working directory in that place.
-    if not sys.flags.safe_path:
-        sys.path[0] = str(script.resolve().parent)
-    sys.argv[1:] = arguments
-    runpy.run_path(str(script.absolute()), run_name="__main__")
-
-
-def _run_module(name: str, arguments: list[str]) -> None:
-    sys.argv[1:] = arguments
-    runpy.run_module(name, run_name="__main__", alter_sys=True)
-
-
 def main(words: Sequence[str]) -> None:
     parser = _parser()
     ours, command = _split(words)
@@ -115,10 +102,14 @@ def main(words: Sequence[str]) -> None:
 
     if options.local_rank is not None:
         arguments.insert(0, f"--local_rank={options.local_rank}")
+    sys.argv[1:] = arguments
     if as_module:
-        _run_module(program, arguments)
-    else:
-        _run_script(Path(program), arguments)
+        runpy.run_module(program, run_name="__main__", alter_sys=True)
+        return
+    # Python looks for imports beside a script, and `-m` has put the working directory in that place.
+    if not sys.flags.safe_path:
+        sys.path[0] = str(Path(program).resolve().parent)
+    runpy.run_path(str(Path(program).absolute()), run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -44,7 +44,9 @@ def test_the_optimizers_arguments_are_read_as_in_a_deepspeed_config(monkeypatch)
     chosen = []
     monkeypatch.setattr(run, "use_optimizer", lambda rule, **options: chosen.append((rule, options)))
     monkeypatch.setattr(run, "_refuse_another_first_step", lambda _: None)
-    monkeypatch.setattr(run, "_run_script", lambda *_: None)
+    monkeypatch.setattr(run.runpy, "run_path", lambda *_, **__: None)
+    for name in ("argv", "path"):
+        monkeypatch.setattr(run.sys, name, list(getattr(run.sys, name)))
     params = '{"weight_decay": "1e-2", "target": {"teacher": "some/model"}}'
     run.main(["--optimizer=sps-ima", "--optimizer-params", params, __file__])
     [(rule, options)] = chosen

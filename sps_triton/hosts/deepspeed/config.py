@@ -33,7 +33,7 @@ _DTYPES = {
 _PEAKS = {
     "WarmupLR": ("warmup_max_lr", None),
     "WarmupDecayLR": ("warmup_max_lr", 0.001),
-    "WarmupCosineLR": ("", None),
+    "WarmupCosineLR": ("", None),  # it peaks at the optimizer's `lr`
     "OneCycle": ("cycle_max_lr", None),
     "LRRangeTest": ("lr_range_test_min_lr", 0.001),
     "OneCycleLR": ("max_lr", None),
@@ -97,7 +97,7 @@ def _check_peaks(peaks: object, owner: str, name: str) -> None:
 
 
 def check_scheduler(scheduler: object, owner: str) -> None:
-    """DeepSpeed's own keep their peaks to themselves, where the optimizer would see them late."""
+    """DeepSpeed's schedulers keep their peaks out of the groups, so the optimizer would see them late."""
     for name in ("max_lrs", "org_lrs", "min_lr"):
         if isinstance(peaks := getattr(scheduler, name, None), list):
             _check_peaks(list(map(float, peaks)), owner, "the scheduler's peak lr")

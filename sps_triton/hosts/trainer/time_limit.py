@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,6 @@ import torch
 import wrapt
 
 from ... import requeue
-from ..deepspeed.host import nothing
 from ..registry import Host, Original, shadowed
 
 HOST = Host("transformers")
@@ -28,7 +28,7 @@ def follow_job(folder: Path) -> None:
 
 
 def _train(
-    next_record: Original[Path],
+    next_record: Callable[[], Path],
     original: Original[object],
     trainer: Any,
     resume_from_checkpoint: object = None,
@@ -46,7 +46,7 @@ def _train(
         LOAD.require(trainer)
     trainer.add_callback(callback := _callback(record, saved, by_rank))
     try:
-        with shadowed(trainer, _load_from_checkpoint=nothing) if by_rank and saved else nullcontext():
+        with shadowed(trainer, _load_from_checkpoint=lambda *_: None) if by_rank and saved else nullcontext():
             return original(trainer, saved or resume_from_checkpoint, trial, *args, **kwargs)
     finally:
         trainer.remove_callback(callback)
