@@ -57,6 +57,8 @@ class Marks:
         """What each marked part of `loss` was multiplied by, or None if that is not a constant."""
         if not ((nodes := list(self._marks)) and loss.requires_grad):
             return {}
+        if loss.grad_fn in nodes:
+            return {loss.grad_fn: torch.ones_like(loss)}
         edges = [GradientEdge(node, 0) for node in nodes]
         found = torch.autograd.grad(loss, edges, torch.ones_like(loss), create_graph=True, allow_unused=True)
         factors = {node: factor for node, factor in zip(nodes, found, strict=True) if factor is not None}
