@@ -42,5 +42,4 @@ bench: $(READY)
 
 # DATA is the folder of the files that docs/results.md lists.
 quality: $(READY)
-	$(BIN)/python -m benchmarks.quality.suite $(DATA) $(ARGS)
-	$(BIN)/python -m benchmarks.quality.convex $(DATA)
+	for name in unseen hard convex ladder; do $(BIN)/python -m benchmarks.quality.$$name $(DATA) $(ARGS) || exit; done

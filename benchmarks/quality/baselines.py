@@ -1,55 +1,43 @@
-"""The optimizers that ours are compared with. None decays its weights, as ours by default do not."""
+"""The optimizers that ours are compared with."""
 
 from typing import Any
 
 import torch
 from torch import nn
 
-from benchmarks.quality.training import Method, Schedule, constant, linear_decay, warmup_length, with_warmup
-
-WARMUP_AND_DECAY = with_warmup(linear_decay)
+from benchmarks.quality.schedule_free import ScheduleFreePlus
+from benchmarks.quality.training import Groups, Method, constant, warmup_length, with_warmup
 
 
 def clipped_step(optimizer: Any, loss: float, target: float) -> None:
-    nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0, foreach=True)
+    weights = [p for group in optimizer.param_groups for p in group["params"]]
+    nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
     optimizer.step()
 
 
-def plain_step(optimizer: Any, loss: float, target: float) -> None:
-    optimizer.step()
+def adamw(lr: float) -> Method:
+    def build(groups: Groups, steps: int) -> Any:
+        return torch.optim.AdamW(groups, lr, betas=(0.9, 0.95), fused=True)
+
+    return Method(build, clipped_step, with_warmup)
 
 
-def adamw(lr: float, schedule: Schedule = WARMUP_AND_DECAY) -> Method:
-    def build(params: list[nn.Parameter], steps: int) -> Any:
-        return torch.optim.AdamW(params, lr, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
-
-    return Method(build, clipped_step, schedule)
+def sgd(lr: float) -> Method:
+    return Method(lambda groups, steps: torch.optim.SGD(groups, lr, momentum=0.9), clipped_step, with_warmup)
 
 
-def sgd(lr: float, schedule: Schedule) -> Method:
-    return Method(lambda params, steps: torch.optim.SGD(params, lr, momentum=0.9), clipped_step, schedule)
-
-
-def _prodigy(params: list[nn.Parameter], steps: int) -> Any:
+def _prodigy(groups: Groups, steps: int) -> Any:
     from prodigyopt import Prodigy
 
-    return Prodigy(params)
+    return Prodigy(groups, betas=(0.9, 0.95), safeguard_warmup=True, use_bias_correction=True)
 
 
-def _momo_adam(params: list[nn.Parameter], steps: int) -> Any:
-    from momo import MomoAdam
-
-    return MomoAdam(params)
-
-
-def _schedule_free(params: list[nn.Parameter], steps: int) -> Any:
-    from schedulefree import AdamWScheduleFree
-
-    return AdamWScheduleFree(params, warmup_steps=warmup_length(steps))
+def schedule_free_plus(decay: float) -> Method:
+    return Method(
+        lambda groups, steps: ScheduleFreePlus(groups, decay, unaveraged=2 * warmup_length(steps)),
+        lambda optimizer, loss, target: optimizer.step_from(loss),
+        lambda schedule: with_warmup(constant),
+    )
 
 
-PEERS = {
-    "Prodigy": Method(_prodigy, plain_step, linear_decay),
-    "MoMo-Adam": Method(_momo_adam, lambda opt, loss, _: opt.step(loss=torch.tensor(loss)), WARMUP_AND_DECAY),
-    "schedule-free": Method(_schedule_free, plain_step, constant),
-}
+PRODIGY = Method(_prodigy, clipped_step, with_warmup)

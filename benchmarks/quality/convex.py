@@ -11,9 +11,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from sklearn.datasets import load_svmlight_file
 
-from benchmarks.quality import data, guarantees, store
+from benchmarks.quality import data, guarantees, linear, store
 from benchmarks.quality.linear import Array, Linear
 from benchmarks.quality.tables import markdown
+from benchmarks.source import fingerprint
 from sps_triton import SPS, SPSIMA, SPSAdam
 
 DATA_SETS = ("a1a", "mushrooms")
@@ -76,7 +77,8 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder with a1a.libsvm and mushrooms.libsvm")
     store.add_arguments(parser)
     given = parser.parse_args()
-    results = store.Store(given.results / "convex.json", given.seconds)
+    source = fingerprint(__file__, linear.__file__, guarantees.__file__, *store.RULE)
+    results = store.Store(given.results / "convex.json", source, given.seconds)
     problems = {name: logistic(given.data / f"{name}.libsvm") for name in DATA_SETS}
     plot_rates(problems, results, given.results / "convex.png")
 

@@ -13,6 +13,8 @@ Split = tuple[Rows, Rows]
 
 SHAKESPEARE = "tinyshakespeare.txt"
 WIKITEXT = "wikitext2-test.txt"
+# The printable ones, and one for all that come before the space.
+CHARACTERS = 96
 
 
 def existing(path: Path) -> Path:
@@ -31,7 +33,7 @@ def shuffled_split(*columns: Tensor, validation: int) -> Split:
 
 
 def vocabulary(split: Split) -> int:
-    return 1 + max(int(rows[0].max()) for rows in split)
+    return max(CHARACTERS, 1 + max(int(rows[0].max()) for rows in split))
 
 
 def windows(ids: Tensor, context: int) -> Tensor:
@@ -40,11 +42,11 @@ def windows(ids: Tensor, context: int) -> Tensor:
 
 
 def text_split(ids: Tensor, context: int) -> Split:
-    """Windows of a text, of which about 25,000 tokens, and at most a tenth, are kept for validation."""
+    """Windows of a text, of which about 16,000 tokens, and at most a tenth, are kept for validation."""
     if len(ids) <= 100 * context:
         raise ValueError(f"The text has {len(ids)} tokens: pass one of more than {100 * context}.")
     rows = windows(ids, context)
-    return shuffled_split(rows, validation=min(24576 // context, len(rows) // 10))
+    return shuffled_split(rows, validation=min(16384 // context, len(rows) // 10))
 
 
 def character_ids(text: str) -> Tensor:
@@ -53,7 +55,9 @@ def character_ids(text: str) -> Tensor:
 
 @cache
 def characters(path: Path, context: int) -> Split:
-    return text_split(character_ids(read_text(path)), context)
+    """Windows of a text in ASCII, so that a model can go from one text to another."""
+    ids = torch.frombuffer(bytearray(read_text(path).encode("ascii", "replace")), dtype=torch.uint8).long()
+    return text_split((ids - 31).clamp(0, CHARACTERS - 1), context)
 
 
 @cache
@@ -70,22 +74,22 @@ def articles(path: Path, classes: int, words: int) -> tuple[list[str], Tensor]:
 
 
 @cache
-def digits() -> Split:
-    """The UCI handwritten digits, each placed at 16 random offsets of a noisy 12×12 canvas."""
+def digits(altered: bool = False) -> Split:
+    """The UCI handwritten digits, each at many offsets of a noisy 12×12 canvas; or their mirror images."""
     from sklearn.datasets import load_digits
 
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(int(altered))
 
-    def scatter(images: Tensor, labels: Tensor) -> Rows:
+    def scatter(images: Tensor, labels: Tensor, times: int) -> Rows:
         shifts = F.pad(images, (4, 4, 4, 4)).unfold(1, 12, 1).unfold(2, 12, 1).flatten(1, 2)
-        source = torch.arange(len(images)).repeat(16)
+        source = torch.arange(len(images)).repeat(times)
         placed = shifts[source, torch.randint(25, source.shape, generator=generator)]
-        return (placed + 0.3 * torch.randn(placed.shape, generator=generator))[:, None], labels[source]
+        return (placed + 0.4 * torch.randn(placed.shape, generator=generator))[:, None], labels[source]
 
     loaded = load_digits()
     images, labels = torch.tensor(loaded.images).float() / 16, torch.tensor(loaded.target)
-    train, valid = shuffled_split(images, labels, validation=300)
-    return scatter(*train), scatter(*valid)
+    train, valid = shuffled_split(images.flip(2) if altered else images, labels, validation=300)
+    return scatter(*train, 48), scatter(*valid, 16)
 
 
 def photograph(name: str) -> Tensor:
@@ -95,16 +99,33 @@ def photograph(name: str) -> Tensor:
 
 
 @cache
-def pixels() -> Split:
+def pixels(altered: bool = False) -> Split:
     """A photograph as a regression from random Fourier features of a pixel's position to its colour."""
     image = photograph("china.jpg")[::2, ::2]
+    image = image.flip(2).square() if altered else image
     position = torch.cartesian_prod(*(torch.linspace(0, 1, size) for size in image.shape[:2]))
     phase = position @ (25 * torch.randn(2, 24, generator=torch.Generator().manual_seed(0)))
     return shuffled_split(torch.cat([phase.sin(), phase.cos()], 1), image.flatten(0, 1), validation=8192)
 
 
 @cache
-def noisy_patches() -> Split:
-    clean = photograph("flower.jpg").unfold(0, 12, 6).unfold(1, 12, 6).flatten(0, 1) - 0.5
-    noise = 0.2 * torch.randn(clean.shape, generator=torch.Generator().manual_seed(0))
+def labelled_points(altered: bool = False) -> Split:
+    """Points with labels that are drawn from a random network's output, or from that of a nearby one."""
+    generator = torch.Generator().manual_seed(0)
+    first, change, second = (
+        torch.randn(size, generator=generator) for size in ((48, 24), (48, 24), (24, 10))
+    )
+    points = torch.randn(100_000, 48, generator=generator)
+    logits = (points @ (first + 0.4 * altered * change) / 6).tanh() @ second
+    return shuffled_split(
+        points, logits.softmax(1).multinomial(1, generator=generator)[:, 0], validation=8192
+    )
+
+
+@cache
+def noisy_patches(altered: bool = False) -> Split:
+    """Patches of 8×8 pixels with noise, beside the clean ones; or of another photograph, with more noise."""
+    name, level = ("china.jpg", 0.6) if altered else ("flower.jpg", 0.4)
+    clean = 2 * photograph(name).unfold(0, 8, 3).unfold(1, 8, 3).flatten(0, 1) - 1
+    noise = level * torch.randn(clean.shape, generator=torch.Generator().manual_seed(0))
     return shuffled_split(clean + noise, clean, validation=1024)

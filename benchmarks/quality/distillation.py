@@ -16,13 +16,14 @@ from benchmarks.quality.tables import markdown
 from benchmarks.quality.teachers import Recipe
 from benchmarks.quality.training import (
     Method,
+    Schedule,
     Signal,
     constant,
-    cosine_decay,
+    cosine,
     train,
-    with_warmup,
     zero_target,
 )
+from benchmarks.source import fingerprint
 from sps_triton import SPSIMA, SPSAdam
 
 Curves = dict[str, Any]
@@ -47,7 +48,7 @@ SIZES = {
         Recipe(width=384, layers=6, batch=8, steps=2000),
     ),
 }
-SCHEDULES = {"constant": constant, "warm-up and cosine": with_warmup(cosine_decay)}
+SCHEDULES = {"constant": constant, "cosine": cosine}
 
 
 def text_and_teacher(path: Path, size: Size, name: str | None) -> tuple[data.Split, int, nn.Module]:
@@ -74,12 +75,12 @@ class Experiment:
         problem = self.student.problem(self.split, self.vocabulary, seed=0)
         return self.results.get("teacher", replace(problem, model=self.teacher).validate)
 
-    def _train(self, method: Method, signal: Signal) -> Curves:
+    def _train(self, method: Method, signal: Signal, schedule: Schedule) -> Curves:
         problem, steps = self.student.problem(self.split, self.vocabulary, seed=0), self.student.steps
         ends = {math.ceil(steps * (i + 1) / POINTS) for i in range(POINTS)}
         curves: Curves = {"step": [], "training": [], "validation": [], "final": math.inf}
-        losses = []
-        for step, loss in enumerate(train(problem, method, steps, self.student.batch, 0, signal), 1):
+        losses, task = [], replace(self.student.task(problem), schedule=schedule)
+        for step, loss in enumerate(train(problem, method, task, 0, signal), 1):
             losses.append(loss)
             if step in ends:
                 curves["step"].append(step)
@@ -90,8 +91,10 @@ class Experiment:
             curves["final"] = curves["validation"][-1]
         return curves
 
-    def run(self, label: str, method: Method, signal: Signal = zero_target) -> Curves:
-        return self.results.get(label, lambda: self._train(method, signal))
+    def run(
+        self, label: str, method: Method, signal: Signal = zero_target, schedule: Schedule = constant
+    ) -> Curves:
+        return self.results.get(label, lambda: self._train(method, signal, schedule))
 
     def swept(self, optimizer: str, schedule: str) -> tuple[str, Curves]:
         make, start = (baselines.sgd, 2.0**-2) if optimizer == "SGD" else (baselines.adamw, 2.0**-8)
@@ -100,7 +103,7 @@ class Experiment:
             return f"{optimizer}, {schedule}, lr 2^{round(math.log2(rate))}"
 
         def run(rate: float) -> Curves:
-            return self.run(label(rate), make(rate, SCHEDULES[schedule]))
+            return self.run(label(rate), make(rate), schedule=SCHEDULES[schedule])
 
         best = best_rate(lambda rate: run(rate)["final"], start)
         return label(best), run(best)
@@ -110,9 +113,9 @@ class Experiment:
         polyak = {
             "SPS-IMA, published, teacher": (ours.PUBLISHED_IMA, taught),
             "SPS-Adam, published, teacher": (ours.PUBLISHED_ADAM, taught),
-            "SPS-IMA, default, teacher": (ours.polyak(SPSIMA, constant), taught),
-            "SPS-Adam, default, teacher": (ours.polyak(SPSAdam, constant), taught),
-            "SPS-Adam, default, zero target": (ours.polyak(SPSAdam, constant), zero_target),
+            "SPS-IMA, default, teacher": (ours.polyak(SPSIMA), taught),
+            "SPS-Adam, default, teacher": (ours.polyak(SPSAdam), taught),
+            "SPS-Adam, default, zero target": (ours.polyak(SPSAdam), zero_target),
         }
         swept = dict(
             self.swept(optimizer, schedule) for optimizer in ("SGD", "Adam") for schedule in SCHEDULES
@@ -151,7 +154,8 @@ def main(arguments: list[str] | None = None) -> None:
     name = "-".join(
         filter(None, ["distillation", given.text.stem, given.size, Path(given.teacher or "").name])
     )
-    results = store.Store(given.results / f"{name}.json", given.seconds)
+    source = fingerprint(__file__, teachers.__file__, *store.RUNS, *store.RULE)
+    results = store.Store(given.results / f"{name}.json", source, given.seconds)
     experiment = Experiment(given.text, size, given.teacher, results)
     runs, teacher_loss = experiment.all(), experiment.teacher_loss()
     rows = [[label, f"{curves['final']:.3f}"] for label, curves in runs.items()]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,9 +13,9 @@ from scipy.special import expit
 
 from sps_triton.targets import bounds
 
-Array: TypeAlias = NDArray[Any]
+type Array = NDArray[Any]
 Loss = Literal["squared", "logistic", "absolute"]
-Rows: TypeAlias = Array | slice
+type Rows = Array | slice
 EVERY_ROW = slice(None)
 
 # φ(u, y) and its derivative in u. Logistic labels are probabilities.

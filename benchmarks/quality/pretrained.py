@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 from benchmarks.quality import data
 
+PYTHIA = "EleutherAI/pythia-14m"
+BERT = "google/bert_uncased_L-2_H-128_A-2"
+
 
 def keep_tokens(model: Any, used: Tensor) -> None:
     """Drop the embedding rows of tokens that the text lacks: they would be most of a small model's cost."""
@@ -37,11 +40,11 @@ def language_model(name: str, path: Path, validation: int) -> tuple[nn.Module, d
     return copy.deepcopy(model), split
 
 
-def with_lora(model: Any) -> nn.Module:
+def with_lora(model: Any, rank: int) -> nn.Module:
     from peft import LoraConfig, get_peft_model
 
     transposed = model.config.model_type == "gpt2"
-    config = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", fan_in_fan_out=transposed)
+    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed)
     return get_peft_model(model, config).eval()
 
 

@@ -1,86 +1,75 @@
-"""The suite's runs, each made once for every seed and then read from the store."""
+"""The runs of one benchmark, each made once and then read from its stores."""
 
+import argparse
 import math
-from collections.abc import Callable
-from dataclasses import replace
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import mean
 
-from torch import nn
+import torch
 
-from benchmarks.quality import baselines, hard_cases, ours, tasks, teachers
-from benchmarks.quality.store import Store
+from benchmarks.quality import baselines, store
 from benchmarks.quality.sweep import best_rate
-from benchmarks.quality.training import Method, Signal, build, constant, final_loss, zero_target
+from benchmarks.quality.training import Method, Task, final_loss
+from benchmarks.source import fingerprint
 
-SEEDS = range(3)
-TASKS = {**tasks.TUNING, **tasks.HELD_OUT, **hard_cases.HARD_TASKS}
-TEACHERS = {"good teacher": teachers.GOOD, "weak teacher": teachers.WEAK}
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    loss: Callable[[Method, int], float]
+    """The final validation loss, given a method and a seed."""
+    adamw_lr: float
+    seeds: Sequence[int] = (0,)
+
+
+def relative(loss: float, reference: float) -> float:
+    return (loss - reference) / abs(reference)
+
+
+def parse(doc: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=doc)
+    parser.add_argument("data", type=Path, help="the folder with the text files")
+    store.add_arguments(parser)
+    return parser.parse_args()
 
 
 class Runs:
-    """Each method gives the final validation loss for every seed. Ours are stored apart from baselines."""
+    """Ours are stored apart, so that a change to the rule leaves the others."""
 
-    def __init__(self, folder: Path, results: Path, seconds: float) -> None:
-        self.folder = folder
-        self.baselines = Store(results / "baselines.json", seconds)
-        self.own = Store(results / "ours.json", seconds)
+    def __init__(self, name: str, given: argparse.Namespace, *modules: str) -> None:
+        """`modules` are those that define the tasks."""
+        torch.set_num_threads(1)
+        torch.set_flush_denormal(True)  # a second moment that decays to nothing would be very slow
+        self.folder: Path = given.data
+        source = [*store.RUNS, *(store.HERE / f"{module}.py" for module in modules)]
+        self._others, self._ours = (
+            store.Store(given.results / f"{name}-{kind}.json", fingerprint(*paths), given.seconds)
+            for kind, paths in (("peers", source), ("ours", source + store.RULE))
+        )
 
-    def _seeds(self, store: Store, name: str, label: str, run: Callable[[int], float]) -> list[float]:
-        return [store.get(f"{name} | {label} | {seed}", partial(run, seed)) for seed in SEEDS]
+    def case(self, name: str, task: Task, seeds: Sequence[int] = (0,), **how: object) -> Case:
+        loss = partial(final_loss, task, **how)
+        return Case(name, lambda method, seed: loss(method, self.folder, seed), task.adamw_lr, seeds)
 
-    def _baseline(self, name: str, label: str, method: Method) -> list[float]:
-        return self._seeds(self.baselines, name, label, partial(final_loss, TASKS[name], method, self.folder))
+    def _mean(self, kept: store.Store, case: Case, label: str, method: Method) -> float:
+        return mean(
+            kept.get(f"{case.name} | {label} | {s}", partial(case.loss, method, s)) for s in case.seeds
+        )
 
-    def untrained(self, name: str) -> list[float]:
-        def run(seed: int) -> float:
-            return build(TASKS[name], self.folder, seed).validate()
+    def ours(self, case: Case, label: str, method: Method) -> float:
+        return self._mean(self._ours, case, label, method)
 
-        return self._seeds(self.baselines, name, "untrained", run)
+    def peer(self, case: Case, label: str, method: Method) -> float:
+        return self._mean(self._others, case, label, method)
 
-    def adamw(self, name: str, rate: float) -> list[float]:
-        return self._baseline(name, f"AdamW 2^{round(math.log2(rate))}", baselines.adamw(rate))
+    def adamw(self, case: Case, rate: float) -> float:
+        return self.peer(case, f"AdamW 2^{round(math.log2(rate))}", baselines.adamw(rate))
 
-    def sweep(self, name: str) -> dict[float, float]:
-        """The mean loss at each rate that the sweep tried."""
-        tried: dict[float, float] = {}
-        best_rate(lambda rate: tried.setdefault(rate, mean(self.adamw(name, rate))), TASKS[name].adamw_lr)
-        return dict(sorted(tried.items()))
+    def best_rate(self, case: Case) -> float:
+        return best_rate(partial(self.adamw, case), case.adamw_lr)
 
-    def best_rate(self, name: str) -> float:
-        tried = self.sweep(name)
-        return min(tried, key=tried.__getitem__)
-
-    def swept(self, name: str) -> list[float]:
-        return self.adamw(name, self.best_rate(name))
-
-    def peer(self, name: str, peer: str) -> list[float]:
-        return self._baseline(name, peer, baselines.PEERS[peer])
-
-    def ours(self, name: str, told: str = "zero", decay: bool = True, length: float = 1.0) -> list[float]:
-        """SPSAdam at its defaults. `told` is "zero", a teacher or one of the hard signals."""
-        task = replace(TASKS[name], steps=round(length * TASKS[name].steps))
-        method = ours.polyak() if decay else ours.polyak(schedule=constant)
-
-        def run(seed: int) -> float:
-            return final_loss(task, method, self.folder, seed, self._signal(told))
-
-        label = f"{told}, {'decayed' if decay else 'constant'}, {task.steps} steps"
-        return self._seeds(self.own, name, label, run)
-
-    def teacher_loss(self, teacher: str) -> float:
-        def run() -> float:
-            return replace(tasks.narrow(self.folder), model=_teacher(self.folder, teacher)).validate()
-
-        return self.own.get(teacher, run)
-
-    def _signal(self, told: str) -> Signal:
-        if told in TEACHERS:
-            return teachers.as_target(_teacher(self.folder, told))
-        return zero_target if told == "zero" else hard_cases.HARD_SIGNALS[told]
-
-
-@cache
-def _teacher(folder: Path, name: str) -> nn.Module:
-    return teachers.trained(TEACHERS[name], tasks.narrow(folder).split)
+    def swept(self, case: Case) -> float:
+        return self.adamw(case, self.best_rate(case))

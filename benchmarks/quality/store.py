@@ -9,8 +9,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-RESULTS = Path(__file__).parent / "results"
+HERE = Path(__file__).parent
+RESULTS = HERE / "results"
 OUT_OF_TIME = 75  # sysexits' EX_TEMPFAIL
+
+# The source that a result depends on: that of a run, and for our optimizers that of their arithmetic too.
+RUNS = [
+    HERE / f"{name}.py" for name in ("baselines", "data", "models", "pretrained", "schedule_free", "training")
+]
+RULE = [HERE.parents[1] / "sps_triton" / name for name in ("rules", "directions", "engine/survey.py")]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,9 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 class Store:
-    def __init__(self, path: Path, seconds: float = math.inf) -> None:
+    """`source` is the fingerprint of the code behind the results. Those of any other are made again."""
+
+    def __init__(self, path: Path, source: str, seconds: float = math.inf) -> None:
         self.path, self.deadline = path, time.monotonic() + seconds
         self.entries: dict[str, Any] = json.loads(path.read_text("utf-8")) if path.exists() else {}
+        if self.entries.setdefault("source", source) != source:
+            print(f"{path.name} is from an older source, so its runs are made again.", file=sys.stderr)
+            self.entries = {"source": source}
 
     def get(self, key: str, compute: Callable[[], Any]) -> Any:
         if key not in self.entries:

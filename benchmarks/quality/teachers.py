@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmarks.quality import data, models, ours
-from benchmarks.quality.training import Problem, Signal, train
+from benchmarks.quality import baselines, data, models
+from benchmarks.quality.training import Problem, Signal, Task, train
 
 TRAINED = Path(__file__).parents[2] / "build" / "teachers"
 
@@ -26,9 +26,12 @@ class Recipe:
         model = models.GPT(vocabulary, rows.shape[1] - 1, self.width, self.layers)
         return Problem(model.to(rows.device), split, models.next_token_loss)
 
+    def task(self, problem: Problem) -> Task:
+        return Task("", lambda _: problem, self.steps, self.batch, 0.5 / self.width)
 
-GOOD = Recipe(width=64, layers=2, batch=16, steps=5000)
-WEAK = Recipe(width=32, layers=2, batch=8, steps=400)
+
+GOOD = Recipe(width=64, layers=2, batch=16, steps=4000)
+WEAK = Recipe(width=32, layers=2, batch=8, steps=200)
 
 
 def trained(recipe: Recipe, split: data.Split) -> nn.Module:
@@ -37,7 +40,7 @@ def trained(recipe: Recipe, split: data.Split) -> nn.Module:
     identity = repr(recipe).encode() + split[0][0].cpu().numpy().tobytes()
     path = TRAINED / f"{hashlib.sha256(identity).hexdigest()[:16]}.pt"
     if not path.exists():
-        for _ in train(problem, ours.polyak(), recipe.steps, recipe.batch, seed=100):
+        for _ in train(problem, baselines.adamw(0.5 / recipe.width), recipe.task(problem), seed=100):
             pass
         TRAINED.mkdir(parents=True, exist_ok=True)
         torch.save(problem.model.state_dict(), path)

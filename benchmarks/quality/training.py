@@ -11,9 +11,35 @@ from torch import Tensor, nn
 
 from benchmarks.quality.data import Rows, Split
 
-Schedule = Callable[[int, int], float]
+type Schedule = Callable[[int, int], float]
+type Groups = list[dict[str, Any]]
 # What the optimizer is told, (loss, target), given the step, the batch and its true loss.
-Signal = Callable[[int, Rows, float], tuple[float, float]]
+type Signal = Callable[[int, Rows, float], tuple[float, float]]
+
+
+def constant(step: int, steps: int) -> float:
+    return 1.0
+
+
+def linear(step: int, steps: int) -> float:
+    return 1 - step / steps
+
+
+def cosine(step: int, steps: int) -> float:
+    return (1 + math.cos(math.pi * step / steps)) / 2
+
+
+def wsd(step: int, steps: int) -> float:
+    """Constant, and then linear over the last fifth."""
+    return min(1.0, 5 * linear(step, steps))
+
+
+def warmup_length(steps: int) -> int:
+    return max(1, min(100, steps // 10))
+
+
+def with_warmup(schedule: Schedule) -> Schedule:
+    return lambda step, steps: min(1, (step + 1) / warmup_length(steps)) * schedule(step, steps)
 
 
 def zero_target(step: int, batch: Rows, loss: float) -> tuple[float, float]:
@@ -28,8 +54,9 @@ class Problem:
     """Takes the model and a batch's columns."""
     metric: Callable[..., Tensor] | None = None
     """What validation reports, where that is not the loss."""
-    rows_at: Callable[[int, int], Rows] | None = None
-    """The training rows, given the step and the run's length, where they change."""
+    loss_at: Callable[..., Tensor] | None = None
+    """The training loss, where it changes: takes the share of the run that is done, and then as `loss`."""
+    after_backward: Callable[[nn.Module], object] | None = None
 
     @torch.no_grad()
     def validate(self) -> float:
@@ -47,35 +74,19 @@ class Task:
     batch: int
     adamw_lr: float
     """Where the sweep starts."""
+    schedule: Schedule = linear
+    weight_decay: float = 0.0
+    """Of the matrices."""
 
 
 @dataclass(frozen=True)
 class Method:
-    build: Callable[[list[nn.Parameter], int], Any]
-    """Takes the parameters and the number of steps."""
+    build: Callable[[Groups, int], Any]
+    """Takes the parameter groups and the number of steps."""
     step: Callable[[Any, float, float], object]
     """Takes the optimizer, the loss and the target."""
-    schedule: Schedule
-
-
-def constant(step: int, steps: int) -> float:
-    return 1.0
-
-
-def linear_decay(step: int, steps: int) -> float:
-    return 1 - step / steps
-
-
-def cosine_decay(step: int, steps: int) -> float:
-    return (1 + math.cos(math.pi * step / steps)) / 2
-
-
-def warmup_length(steps: int) -> int:
-    return max(1, min(100, steps // 10))
-
-
-def with_warmup(schedule: Schedule) -> Schedule:
-    return lambda step, steps: min(1, (step + 1) / warmup_length(steps)) * schedule(step, steps)
+    shape: Callable[[Schedule], Schedule] = lambda schedule: schedule
+    """What it makes of the task's schedule."""
 
 
 def epochs(count: int, batch: int, seed: int) -> Iterator[Tensor]:
@@ -85,29 +96,39 @@ def epochs(count: int, batch: int, seed: int) -> Iterator[Tensor]:
 
 
 def train(
-    problem: Problem, method: Method, steps: int, batch: int, seed: int, signal: Signal = zero_target
+    problem: Problem, method: Method, task: Task, seed: int, signal: Signal = zero_target
 ) -> Iterator[float]:
     """Yield each step's training loss, and stop at the first that is not finite."""
-    optimizer = method.build([p for p in problem.model.parameters() if p.requires_grad], steps)
+    model, columns, steps = problem.model, problem.split[0], task.steps
+    weights = [p for p in model.parameters() if p.requires_grad]
+    groups = [
+        {"params": members, "weight_decay": task.weight_decay * matrices}
+        for matrices in (True, False)
+        if (members := [p for p in weights if (p.ndim > 1) == matrices])
+    ]
+    optimizer, schedule = method.build(groups, steps), method.shape(task.schedule)
     peak = optimizer.param_groups[0]["lr"]
-    # A schedule-free optimizer trains at one point and is evaluated at another.
-    getattr(optimizer, "train", lambda: None)()
-    for step, rows in zip(range(steps), epochs(len(problem.split[0][0]), batch, seed), strict=False):
-        columns = problem.rows_at(step, steps) if problem.rows_at else problem.split[0]
-        drawn = tuple(column[rows] for column in columns)
-        loss = problem.loss(problem.model, *drawn)
+    for step, rows in zip(range(steps), epochs(len(columns[0]), task.batch, seed), strict=False):
+        batch = tuple(column[rows] for column in columns)
+        loss = (
+            problem.loss_at(step / steps, model, *batch) if problem.loss_at else problem.loss(model, *batch)
+        )
         if not math.isfinite(value := loss.item()):
             return
         optimizer.zero_grad()
         loss.backward()
-        optimizer.param_groups[0]["lr"] = peak * method.schedule(step, steps)
-        method.step(optimizer, *signal(step, drawn, value))
+        if problem.after_backward:
+            problem.after_backward(model)
+        for group in optimizer.param_groups:
+            group["lr"] = peak * schedule(step, steps)
+        method.step(optimizer, *signal(step, batch, value))
         yield value
+    # A schedule-free optimizer trains at one point and is evaluated at another.
     getattr(optimizer, "eval", lambda: None)()
 
 
 def build(task: Task, folder: Path, seed: int) -> Problem:
-    # Loading a model or training a teacher draws random numbers, but only until it is cached.
+    # Loading a model or training a body draws random numbers, but only until it is cached.
     task.build(folder)
     torch.manual_seed(seed)
     return task.build(folder)
@@ -116,6 +137,6 @@ def build(task: Task, folder: Path, seed: int) -> Problem:
 def final_loss(task: Task, method: Method, folder: Path, seed: int, signal: Signal = zero_target) -> float:
     """The validation loss after the last step; infinite for a run that diverged."""
     problem = build(task, folder, seed)
-    finished = sum(1 for _ in train(problem, method, task.steps, task.batch, seed, signal)) == task.steps
+    finished = sum(1 for _ in train(problem, method, task, seed, signal)) == task.steps
     loss = problem.validate() if finished else math.inf
     return loss if math.isfinite(loss) else math.inf

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.quality import distillation, teachers
+from benchmarks.quality import distillation, drawn, teachers
 from benchmarks.quality.store import OUT_OF_TIME, Store
 from benchmarks.quality.sweep import best_rate
 from benchmarks.quality.teachers import Recipe
@@ -24,11 +24,26 @@ def test_a_sweep_that_always_diverges_ends():
 
 
 def test_a_stored_run_is_not_made_again_and_no_run_starts_out_of_time(tmp_path):
-    assert Store(tmp_path / "runs.json").get("a", lambda: 1.5) == 1.5
-    late = Store(tmp_path / "runs.json", seconds=-1)
+    assert Store(tmp_path / "runs.json", "source").get("a", lambda: 1.5) == 1.5
+    late = Store(tmp_path / "runs.json", "source", seconds=-1)
     assert late.get("a", pytest.fail) == 1.5
     with pytest.raises(SystemExit, match=str(OUT_OF_TIME)):
         late.get("b", pytest.fail)
+
+
+def test_a_run_of_another_source_is_made_again(tmp_path, capsys):
+    assert Store(tmp_path / "runs.json", "old").get("a", lambda: 1.5) == 1.5
+    assert Store(tmp_path / "runs.json", "new").get("a", lambda: 2.5) == 2.5
+    assert "older source" in capsys.readouterr().err
+
+
+def test_the_drawn_tasks_cover_each_choice_and_fit_the_budget():
+    draws = list(map(drawn.draw, range(200)))
+    assert draws == list(map(drawn.draw, range(200)))
+    assert len({d.network.family for d in draws}) == 7
+    assert len({(d.start, d.schedule) for d in draws}) == 16
+    assert {1, 256} <= {d.batch for d in draws}
+    assert max(d.network.seconds(d.steps, d.batch) for d in draws) < drawn.BUDGET
 
 
 def test_the_distillation_command_draws_its_figure_from_any_text(tmp_path, monkeypatch, capsys):
