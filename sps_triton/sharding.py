@@ -2,15 +2,18 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-Group: TypeAlias = 'dist.ProcessGroup | Literal["local"] | None'
+type Group = dist.ProcessGroup | Literal["local"] | None
+type Groups = tuple[dist.ProcessGroup, ...]
+"""Those over which one whole copy of a tensor is spread: a sum over each in turn covers it."""
 
 _splits = WeakIdKeyDictionary()
 
@@ -43,9 +46,34 @@ class Ranks:
         values.copy_(moved)
 
 
-def declare_split(parameter: Tensor, parts: int) -> None:
-    """Say that a plain tensor is one of `parts` different shards, and so is not a replica."""
-    _splits[parameter] = parts
+def add_up_over(groups: Groups, values: Tensor) -> None:
+    for group in groups:
+        Ranks(group, dist.get_world_size(group)).add_up(values)
+
+
+class Part(NamedTuple):
+    """This rank's elements of one of the model's tensors."""
+
+    values: Tensor
+    shape: Sequence[int]
+    size: int  # of the whole tensor
+    groups: Groups
+    holders: int  # the ranks that have a part of it, or of a copy of it
+
+
+def declare_split(parameter: Tensor, groups: Groups, tensors: Sequence[tuple[Sequence[int], slice]]) -> None:
+    """Say that a plain tensor is flat, and one of the shards that are spread over `groups`.
+
+    `tensors` are those of the model that it has elements of: each one's whole shape, and where those lie.
+    """
+    _splits[parameter] = groups, tensors
+
+
+def parts(parameter: Tensor, ranks: Ranks, sole_holder: bool) -> list[Part]:
+    """What a parameter holds of the model's tensors."""
+    groups, tensors = _splits.get(parameter) or (_cut_over(parameter), [(parameter.shape, slice(None))])
+    values, holders = local(parameter).detach().reshape(-1), 1 if sole_holder else ranks.size
+    return [Part(values[place], shape, math.prod(shape), groups, holders) for shape, place in tensors]
 
 
 def all_whole(tensors: list[Tensor]) -> bool:
@@ -76,7 +104,7 @@ def local_gradient(parameter: Any) -> Tensor:
 
 def copies(parameter: Any, ranks: Ranks) -> int:
     """How many of the ranks hold the same elements as this one."""
-    parts = _splits.get(parameter, 1)
+    parts = math.prod(map(dist.get_world_size, _splits[parameter][0])) if parameter in _splits else 1
     if is_dtensor(parameter):
         sizes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
         parts *= math.prod(size for size, placement in sizes if not placement.is_replicate())
@@ -92,9 +120,14 @@ def presumed_replica(parameter: Any, ranks: Ranks) -> bool:
     """Whether `copies` rests on a guess: that ranks of which the tensor knows nothing repeat it."""
     if is_dtensor(parameter):
         return parameter.device_mesh.size() < ranks.size
-    return ranks.size > 1 and parameter not in _splits
+    return ranks.size > 1 and not (parameter in _splits and _splits[parameter][0])
 
 
-def mesh_groups(parameter: Any) -> tuple["dist.ProcessGroup", ...]:
-    """The groups over which one whole copy of the parameter is spread."""
+def mesh_groups(parameter: Any) -> Groups:
+    """Those of all sides of a DTensor's mesh."""
     return tuple(parameter.device_mesh.get_all_groups()) if is_dtensor(parameter) else ()
+
+
+def _cut_over(parameter: Any) -> Groups:
+    sides = zip(mesh_groups(parameter), getattr(parameter, "placements", ()), strict=False)
+    return tuple(group for group, placement in sides if not placement.is_replicate())

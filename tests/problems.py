@@ -1,5 +1,6 @@
 """Small things to optimise, and ways to compare the results."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -18,7 +19,10 @@ def give_gradients(params, scale=0.1):
 def with_reference(rule, groups, backend="auto", **options):
     """An optimizer and its float64 twin."""
     groups = groups if isinstance(groups[0], dict) else [{"params": groups}]
-    shared = {name: options[name] for name in options.keys() & {"safeguard", "warmup_steps", "max_step"}}
+    options.setdefault("fresh", True)
+    shared = {
+        name: options[name] for name in options.keys() & {"safeguard", "fresh", "warmup_steps", "max_step"}
+    }
     reference = Reference(rule.__name__, [{**options, **group} for group in groups], **shared)
     return rule(groups, backend=backend, **options), reference
 
@@ -67,3 +71,9 @@ def train(model, optimizer, data):
 
 def weights(model):
     return nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
+
+
+def assert_same_stats(found, wanted, rel):
+    assert found["bound"] == wanted["bound"]
+    numbers = [{key: float(side[key]) for key in side.keys() - {"bound"}} for side in (found, wanted)]
+    assert numbers[0] == pytest.approx(numbers[1], rel=rel)

@@ -1,66 +1,61 @@
 """The methods in float64, written from their formulas and sharing no code with the package."""
 
 import math
+import statistics
+from collections import Counter
 from dataclasses import dataclass, field
 
 import torch
 
 
 @dataclass
-class Tracked:
-    """The default rule's step size."""
+class Default:
+    """The default rule's step size. `width` and `fresh` are what its survey should find."""
 
-    now: float = 0.0
-    old: float = 0.0
-    fall: float = 0.0
-    rise: float = 0.0
-    depth: float = 0.0
-    peak: float = 0.0
-    longest: float = 0.0
+    width: float
+    fresh: bool
     age: int = 0
-    outliers: int = 0
+    means: Counter = field(default_factory=Counter)
+    last: float = 0.0
 
-    def observe(self, gap):
-        if self.age and (self.now or self.fall or self.rise):
-            below, above = (max(k * self.fall, k * self.rise, abs(self.now) / self.age) for k in (4, 20))
-            self.outliers = self.outliers + 1 if gap > self.now + above else 0
-            if self.outliers >= max(8, self.age / 64):
-                self.age = self.outliers = 0
-            else:
-                gap = sorted([self.now - below, gap, self.now + above])[1]
-        t = self.age = self.age + 1
-        if t == 1:
-            self.now, self.old, self.fall, self.rise = gap, gap, 0.0, 0.0
-        self.depth = max(self.depth, -gap)
-        self.fall += 4 / (t + 3) * (max(self.old - gap, self.now - gap, 0) - self.fall)
-        self.rise += 4 / (t + 3) * (max(gap - self.now, 0) - self.rise)
-        self.now += 16 / (t + 15) * (gap - self.now)
-        self.old += 2 / (t + 1) * (gap - self.old)
+    def follow(self, name, value, memory=10):
+        self.means[name] += (value - self.means[name]) / min(self.age, memory)
 
-    def room(self, gap):
-        return max(0, gap + sorted([0, 4 * (self.old - 2 * self.now - self.rise), 4 * self.depth])[1])
+    def observe(self, f, target, norm, grad_norm, power):
+        """The factor on this step's gradient, of which N is of degree `power`."""
+        means = self.means
+        self.age += 1
+        clip = min(1, divide(max(2 * means["length"], 0.2 * means["peak"]), grad_norm) or 1)
+        self.follow("length", clip * grad_norm)
+        self.follow("norm", clip**power * norm)
+        means["peak"] = max(means["peak"], means["length"])
+        counted = clip * min(abs(f), 10 * (f - target) if f > target else math.inf)
+        self.follow("loss", min(counted, 10 * means["loss"] or counted))
+        self.follow("change", min(1, divide(abs(f - self.last), means["loss"])) * (self.age > 1), 30)
+        means["unrest"] += means["change"] ** 2
+        self.last = f
+        return clip
 
-    def mean_norm(self, mean, norm, gap):
-        if self.age == 1:
-            return norm
-        if mean and not self.room(gap):
-            return mean
-        return mean + 4 / (self.age + 3) * (min(norm, 100 * mean or norm) - mean)
+    def step_size(self, unit):
+        means = self.means
+        cap, floor, reach = (1.2, 0.25, 6.0) if self.fresh else (0.7, 0.005, 0.55)
+        if self.fresh and means["change"]:
+            cap = min(cap, 0.15 / math.sqrt(means["change"]))
+        floor *= min(1, 10 * divide(means["length"], means["peak"]))
+        cap, floor = (divide(bound / self.width, unit) for bound in (cap, floor))
+        return max(floor, min(cap, reach * divide(means["loss"], means["norm"]))) / math.sqrt(
+            1 + means["unrest"] / 200
+        )
 
-    def boost(self, t):
-        return 1 + max(0, 3 - 30 * self.rise / self.fall) * (self.age / t) ** 2 if self.fall else 1
+    def ramp(self):
+        return min(1, self.age / (100 if self.fresh else 15))
 
-    def step_size(self, t, f, gap, norm, mean_norm, momentum, unit):
-        odds = min(momentum / (1 - momentum), 9)
-        progress = min(self.fall, 4 * self.rise + self.age / 100 * self.fall)
-        reach = 4 * min(1 + self.boost(t) * odds, 20) ** 0.5 * progress
-        self.peak = max(self.peak, abs(f))
-        least = min(divide(0.1 * self.peak, norm), divide(1e-3, unit)) / self.age
-        allowed = max(least, divide(reach, max(norm, mean_norm)))
-        if t > 8 and self.longest:
-            allowed = min(allowed, self.longest * (t + 4) / t)
-        self.longest = max(self.longest, allowed)
-        return min(allowed, max(least, divide((1 + odds) * self.room(gap), norm)))
+
+def width_of(shapes):
+    shapes = [shape for shape in shapes if math.prod(shape)]
+    matrices = [shape for shape in shapes if len(shape) > 1 and not (len(shape) == 3 and shape[2] > 7)]
+    sides = [math.sqrt(math.prod(sorted(shape)[-2:])) for shape in matrices or shapes]
+    return math.exp(statistics.fmean(map(math.log, sides), list(map(math.sqrt, sides))))
 
 
 def divide(a, b):
@@ -79,17 +74,28 @@ class Reference:
     t: int = 0
     mean_norm: float = 0.0
     step_size: float = 0.0
-    tracked: Tracked = field(default_factory=Tracked)
+    fresh: bool = False
+    default: Default | None = None
 
     def __post_init__(self):
         groups, self.groups, self.x, self.d, self.v = self.groups, [], [], [], []
+        self.params, self.surveyed, self.most = [], set(), 0
         for group in groups:
             self.add_group(group)
-        if self.warmup_steps is None:
-            self.warmup_steps = 5 if self.safeguard else 0
+
+    def survey(self):
+        """The bounds are set again, and the ramp restarts, whenever more weights train than ever before."""
+        trained = {i: x.shape for i, x in enumerate(self.x) if self.params[i].requires_grad}
+        if trained.keys() <= self.surveyed:
+            return
+        self.surveyed, count = set(trained), sum(map(math.prod, trained.values()))
+        if count > self.most:
+            means = self.default.means if self.default else Counter()
+            self.most, self.default = count, Default(width_of(trained.values()), self.fresh, means=means)
 
     def add_group(self, group):
         first = len(self.x)
+        self.params += group["params"]
         for parameter in group["params"]:
             self.x.append(parameter.detach().to("cpu", torch.float64, copy=True))
             self.d.append(torch.zeros_like(self.x[-1]))
@@ -100,6 +106,8 @@ class Reference:
     def step(self, gradients, f, target=0.0):
         """`gradients` has one entry, which may be None, for each weight tensor."""
         g = [None if each is None else each.detach().to("cpu", torch.float64) for each in gradients]
+        if self.safeguard:
+            self.survey()
         if not (math.isfinite(f - target) and all(each is None or each.isfinite().all() for each in g)):
             return
         self.t += 1
@@ -107,45 +115,50 @@ class Reference:
         live = [(group, i) for group in self.groups for i in group["params"] if g[i] is not None]
         top = max(group["lr"] for group in self.groups)
 
-        direction, norm, inner, weights = {}, 0.0, 0.0, 0
+        def second_moment(group, i, g):
+            beta2 = group["betas"][1]
+            v = beta2 * self.v[i] + (1 - beta2) * g**2
+            return v, (v / (1 - beta2**t)).sqrt() + group["eps"]
+
+        norm, inner, squares, weights = 0.0, 0.0, 0.0, 0
         for group, i in live:
-            direction[i] = g[i]
+            terms = g[i] ** 2
             if adam:
-                beta2 = group["betas"][1]
-                self.v[i] = beta2 * self.v[i] + (1 - beta2) * g[i] ** 2
-                direction[i] = g[i] / ((self.v[i] / (1 - beta2**t)).sqrt() + group["eps"])
-            norm += divide(group["lr"], top) * float((g[i] * direction[i]).sum())
+                terms = g[i].abs() if self.safeguard else terms / second_moment(group, i, g[i])[1]
+            norm += divide(group["lr"], top) * float(terms.sum())
             inner += float((g[i] * self.d[i]).sum())
+            squares += float((g[i] ** 2).sum())
             weights += g[i].numel() * (group["lr"] > 0)
 
         if self.safeguard:
-            self.tracked.observe(f - target)
-            self.mean_norm = self.tracked.mean_norm(self.mean_norm, norm, f - target)
+            clip = self.default.observe(f, target, norm, math.sqrt(squares), 1 if adam else 2)
+            self.mean_norm, ramp = self.default.means["norm"], self.default.ramp()
         else:
             self.mean_norm += max(0.05, 1 / t) * (norm - self.mean_norm)
+            clip, ramp = 1, 1
         unit = 1 if adam else math.sqrt(divide(self.mean_norm, weights))
-        if self.safeguard:
-            momentum = self.momentum(self.groups[0])
-            momentum = 0 if momentum == "average" else momentum
-            polyak = self.tracked.step_size(t, f, f - target, norm, self.mean_norm, momentum, unit)
-        else:
-            polyak = divide(max(f - target + inner, 0), norm)
-        polyak = min(self.max_step, polyak) * (min(1, t / self.warmup_steps) if self.warmup_steps else 1)
+        polyak = self.default.step_size(unit) if self.safeguard else divide(max(f - target + inner, 0), norm)
+        if self.warmup_steps is not None:
+            ramp = min(1, t / self.warmup_steps) if self.warmup_steps else 1
+        polyak = min(self.max_step, polyak) * ramp
         self.step_size = top * polyak
 
         for group, i in live:
+            direction = clip * g[i]
+            if adam:
+                self.v[i], root = second_moment(group, i, direction)
+                direction = direction / root
             momentum = self.momentum(group)
             if momentum == "average":
                 alpha, beta = 1 / (1 + t), 1
             elif self.safeguard:
-                odds = self.tracked.boost(t) * momentum / (1 - momentum)
-                alpha, beta = max(8 / (t + 40), 2**-9), odds / (1 + odds)
+                alpha, beta = max(12 / (t + 60), 2**-9), momentum
             else:
                 alpha, beta = 1 - momentum, 1
             # The weights are β·average + (1 − β)·z, and the average moves α of the way to z.
             z = self.x[i] + self.d[i]
             average = z - self.d[i] / beta if beta else z
-            z = z - group["lr"] * polyak * (direction[i] + group["weight_decay"] * unit * self.x[i])
+            z = z - group["lr"] * polyak * (direction + group["weight_decay"] * unit * self.x[i])
             average = (1 - alpha) * average + alpha * z
             self.x[i] = beta * average + (1 - beta) * z
             self.d[i] = z - self.x[i]

@@ -9,7 +9,18 @@ from tests.launch import ROOT, environment
 
 PACKAGE = ROOT / "sps_triton"
 # Each imports only from those before it.
-LAYERS = ["rules", "kernels", "backends", "sharding", "engine", "optim", "targets", "requeue"]
+LAYERS = [
+    "formulas",
+    "rules",
+    "directions",
+    "kernels",
+    "backends",
+    "sharding",
+    "engine",
+    "optim",
+    "targets",
+    "requeue",
+]
 LAYERS += ["hosts", "run", "check", "cli"]
 HOSTS = {"deepspeed", "accelerate", "transformers", "trl", "peft", "datasets"}
 COMPILERS = {"triton", "numba", "llvmlite"}

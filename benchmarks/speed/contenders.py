@@ -52,7 +52,7 @@ class Contender:
 
 
 def _ours(rule: Any, state_traffic: int, state_dtype: torch.dtype | None = None) -> Contender:
-    # g is read twice and x read and written; d is read and written, and v read twice and written.
+    # g is read twice and x read and written; each tensor of the state is read and written.
     build = partial(rule, weight_decay=0.01, state_dtype=state_dtype)
     return Contender(build, (4, state_traffic), takes_loss=True, state_dtype=state_dtype)
 
@@ -63,13 +63,13 @@ def contenders(dtype: torch.dtype) -> dict[str, Contender]:
     chosen = {
         "SPS": _ours(SPS, 0),
         "SPSIMA": _ours(SPSIMA, 2),
-        "SPSAdam": _ours(SPSAdam, 5),
+        "SPSAdam": _ours(SPSAdam, 4),
         "AdamW": Contender(adamw, (3, 4)),
         BASELINE: Contender(adamw, (6, 4), clips=True),
     }
     if dtype == torch.float32:
         chosen["SPSIMA, bf16 state"] = _ours(SPSIMA, 2, torch.bfloat16)
-        chosen["SPSAdam, bf16 state"] = _ours(SPSAdam, 5, torch.bfloat16)
+        chosen["SPSAdam, bf16 state"] = _ours(SPSAdam, 4, torch.bfloat16)
         if find_spec("prodigyopt"):
             chosen["Prodigy"] = Contender(import_module("prodigyopt").Prodigy)
         if find_spec("momo"):

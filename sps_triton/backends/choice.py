@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 
 from ..kernels.table import Signature
+from ..rules.rule import Rule
 from . import threads  # noqa: F401 (it must see forks that come before the first step)
 from .interface import Bucket, ScalarStage, Shards
 from .torch_backend import TorchBucket, TorchScalars
@@ -71,9 +72,10 @@ def scalar_device(device: torch.device) -> torch.device:
     return device if device.type == "cuda" else torch.device("cpu")
 
 
-def scalar_stage(backend: Backend, device: torch.device) -> ScalarStage:
+@cache
+def scalar_stage(backend: Backend, device: torch.device, rule: Rule, normalised: bool) -> ScalarStage:
     if resolve(backend, device) == "triton":
         from .triton_backend import TritonScalars
 
-        return TritonScalars()
-    return TorchScalars()
+        return TritonScalars(rule, normalised)
+    return TorchScalars(rule, normalised)

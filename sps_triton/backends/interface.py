@@ -21,9 +21,8 @@ class Shards:
     x: list[Tensor] = field(default_factory=list)
     g: list[Tensor] = field(default_factory=list)
     d: list[Tensor] = field(default_factory=list)
-    """Empty if the rule has no momentum."""
     v: list[Tensor] = field(default_factory=list)
-    """Empty if the rule has no second moment."""
+    """The first and the second tensor of the state. A list is empty if the direction does not keep it."""
     group: list[int] = field(default_factory=list)
     copies: list[int] = field(default_factory=list)
     """How many ranks hold the same elements."""

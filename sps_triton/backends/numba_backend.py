@@ -1,13 +1,12 @@
 """Runs the Numba loops."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from ..formulas.primitives import Formula
+from ..formulas.records import PARTIAL_WIDTH
 from ..kernels.numba_passes import compile_passes
 from ..kernels.table import Signature
-from ..rules.slots import PARTIAL_WIDTH
 from .interface import Shards, TableBucket
 from .threads import ready_threads
 
@@ -25,7 +24,9 @@ class NumbaBucket(TableBucket):
         self._small = sum(shards.x[i].numel() for i in members) <= CHUNK
         self._fixed = grid.work.numpy(), self.table.rows.numpy(), grid.chunk
 
-    def _prepare(self, settings: Tensor, tracker: Tensor) -> tuple[Any, tuple[Any, ...]]:
+    def _prepare(
+        self, settings: Tensor, tracker: Tensor
+    ) -> tuple[tuple[Formula, Formula], tuple[object, ...]]:
         """The two loops for the threads that there are now, and the arguments that they share."""
         threads = 1 if self._small else ready_threads()
         arguments = *self._fixed, threads, self.table.gradients.numpy(), settings.numpy(), tracker.numpy()

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..directions.direction import Direction
+from ..formulas.records import PARTIAL_WIDTH
 from ..kernels.table import Signature
-from ..rules.slots import PARTIAL_WIDTH
 from .choice import Backend, bucket_type, resolve, scalar_device
 from .interface import Bucket, Shards
 
@@ -22,17 +22,18 @@ class Plan:
     tensors at every step, and a bucket is used again only if all are what it was built from.
     """
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, direction: Direction) -> None:
         self._backend = backend
-        self._description: Any = None
+        self._direction = direction
+        self._description: object = None
         self._buckets: list[Bucket] = []
 
-    def reduce(self, shards: Shards, settings: Tensor, tracker: Tensor, inner: bool) -> Tensor:
-        """Rows of partial sums, on the tracker's device. Σ g·d is 0 unless `inner` asks for it."""
+    def reduce(self, shards: Shards, settings: Tensor, tracker: Tensor, exact: bool) -> Tensor:
+        """Rows of partial sums, on the tracker's device. They come from the gradient alone unless `exact`."""
         addresses = _gradient_addresses(shards.g)
-        description = _describe(shards, addresses), inner
+        description = _describe(shards, addresses), exact
         if description != self._description:
-            self._buckets = self._sort(shards, inner)
+            self._buckets = self._sort(shards, exact)
             self._description = description
         partials = [
             bucket.reduce(shards, addresses, *_beside(bucket, settings, tracker)).to(tracker.device)
@@ -49,7 +50,7 @@ class Plan:
         # Autograd must notice a graph that saved the old weights.
         torch.autograd.graph.increment_version(shards.x)
 
-    def _sort(self, shards: Shards, inner: bool) -> list[Bucket]:
+    def _sort(self, shards: Shards, exact: bool) -> list[Bucket]:
         members: dict[tuple[Backend, torch.device, Signature], list[int]] = defaultdict(list)
         extents = []
         for i, x in enumerate(shards.x):
@@ -58,7 +59,7 @@ class Plan:
             if x.numel() == 0:
                 continue
             backend = resolve(self._backend, x.device)
-            if _is_flat(arrays):
+            if _is_flat(arrays) and all(map(_is_its_bytes, arrays)):
                 extents.append((x.data_ptr(), x.data_ptr() + x.nbytes))
             else:
                 backend = "torch"
@@ -66,9 +67,8 @@ class Plan:
                 x=x.dtype,
                 g=arrays[1].dtype,
                 state=arrays[2].dtype if shards.d else torch.float32,
-                momentum=bool(shards.d),
-                adaptive=bool(shards.v),
-                inner=inner and bool(shards.d),
+                direction=self._direction,
+                exact=exact and bool(shards.d),
             )
             members[backend, x.device, signature].append(i)
         if any(start < end for (_, end), (start, _) in pairwise(sorted(extents))):
@@ -102,7 +102,7 @@ def _gradient_addresses(gradients: list[Tensor]) -> list[int]:
         ) from None
 
 
-def _describe(shards: Shards, gradient_addresses: list[int]) -> Any:
+def _describe(shards: Shards, gradient_addresses: list[int]) -> object:
     """All that a bucket depends on, but for where the gradients are."""
     written = shards.x + shards.d + shards.v
     arrays = written + shards.g
@@ -113,6 +113,8 @@ def _describe(shards: Shards, gradient_addresses: list[int]) -> Any:
         [array.dtype for array in arrays],
         all(map(Tensor.is_contiguous, arrays))
         or [a.is_contiguous() or (a.shape, a.stride()) for a in arrays],
+        any(map(Tensor.is_neg, shards.g)) and list(map(Tensor.is_neg, shards.g)),
+        list(map(type, shards.g)),
         shards.group,
         shards.copies,
         shards.seed,
@@ -133,6 +135,11 @@ def _check(arrays: list[Tensor]) -> None:
             "parameter, drop its state with `del optimizer.state[parameter]`. After moving a model, move the "
             "state too with `optimizer.load_state_dict(optimizer.state_dict())`."
         )
+
+
+def _is_its_bytes(array: Tensor) -> bool:
+    """Autograd may leave a gradient with a negation pending, and a subclass may mean anything."""
+    return not array.is_neg() and type(array).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def _is_flat(arrays: list[Tensor]) -> bool:

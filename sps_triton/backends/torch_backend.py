@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..formulas.primitives import Buffer, Value, store
+from ..formulas.records import PARTIAL_WIDTH, read_move
+from ..formulas.rounding import WIDE, narrow, noise_key
+from ..kernels.chunks import before_reduce, before_update, weigh
 from ..kernels.table import Signature, storage
-from ..rules import elementwise, slots, step_size
-from ..rules.primitives import Buffer, load
-from ..rules.rounding import WIDE, noise_key
-from ..rules.slots import PARTIAL_WIDTH
+from ..rules import stage
+from ..rules.rule import Rule
 from .interface import Losses, Shards
 
 # A chunk's temporaries fit in a CPU's cache; on an accelerator a chunk has to outweigh its launches.
@@ -19,14 +20,14 @@ CPU_CHUNK = 1 << 16
 DEVICE_CHUNK = 1 << 22
 
 
-def _readable(buffer: Tensor) -> Buffer:
+def readable(buffer: Tensor) -> Buffer:
     """Python floats where reading them waits for nothing: they are far quicker than 0-d tensors."""
     return buffer.tolist() if buffer.is_cpu else buffer
 
 
 @contextmanager
 def _writable(buffer: Tensor) -> Iterator[Buffer]:
-    values = _readable(buffer)
+    values = readable(buffer)
     yield values
     if values is not buffer:
         buffer.numpy()[:] = values
@@ -56,72 +57,74 @@ class TorchBucket:
         self._signature = signature
         self._limit = CPU_CHUNK if self.device.type == "cpu" else DEVICE_CHUNK
 
-    def _operands(self, chunk: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """g, d and v in the type of the arithmetic; g stands in for those that the rule does not keep."""
-        g, *state = (array.to(self._signature.real) for array in chunk[1:])
-        return g, state[0] if self._signature.momentum else g, state[-1] if self._signature.adaptive else g
+    def _operands(self, chunk: list[Tensor], factor: Value, states: int) -> list[Tensor]:
+        """g, d and v in the type of the arithmetic; g stands in for those that are not read."""
+        g, *state = (array.to(self._signature.real) for array in chunk[1 : 2 + states])
+        return [g * factor, *state, g, g][:3]
 
     def reduce(self, shards: Shards, addresses: list[int], settings: Tensor, tracker: Tensor) -> Tensor:
         signature, home = self._signature, settings.device
-        options = _readable(settings)
-        t = load(_readable(tracker), slots.STEP) + 1
+        options, scalars = readable(settings), readable(tracker)
         partials = torch.empty(len(self._members), PARTIAL_WIDTH, dtype=torch.float64, device=home)
         for row, i in zip(partials, self._members, strict=True):
-            coefficients = elementwise.gradient_coefficients(options, shards.group[i], t, signature.real)
+            factor, *given = before_reduce(options, scalars, shards.group[i], signature.real)
+            coefficients = signature.direction.prepare(*given, signature.real)
             totals = torch.zeros(3, dtype=torch.float64, device=home)
             for chunk in _chunks(shards.arrays(i), self._limit):
-                terms = elementwise.measure(*self._operands(chunk), coefficients, signature.adaptive)
+                g, d, v = self._operands(chunk, factor, signature.states[0])
+                terms = *signature.terms(g, d, v, coefficients), g * g
                 totals += torch.stack([term.sum() for term in terms]).to(home)
-            norm, inner, squares = _readable(totals)
+            norm, inner, squares = readable(totals)
             size = norm * 0 + shards.x[i].numel()  # a tensor where the sums are
-            inner = inner if signature.inner else inner * 0
             with _writable(row) as values:
-                weighed = elementwise.weigh(
-                    norm, inner, squares, size, shards.copies[i], options, shards.group[i]
+                store(
+                    values,
+                    0,
+                    weigh(norm, inner, squares, size, shards.copies[i], options, shards.group[i]),
+                    True,
                 )
-                for column, value in enumerate(weighed):
-                    values[column] = value
         return partials
 
     def update(self, shards: Shards, settings: Tensor, tracker: Tensor) -> None:
         signature = self._signature
-        options, scalars = _readable(settings), _readable(tracker)
-        accepted = load(scalars, slots.SKIP_RUN) == 0
+        options, scalars = readable(settings), readable(tracker)
+        accepted = read_move(scalars).skip_run == 0
         if accepted is False:
             return
-        t = load(scalars, slots.STEP)
         storages = storage(signature.x), storage(signature.state)
         for i in self._members:
-            gradient = elementwise.gradient_coefficients(options, shards.group[i], t, signature.real)
-            update = elementwise.update_coefficients(options, scalars, shards.group[i], t, signature.real)
-            start: Any = noise_key(t, shards.seed[i])
+            factor, group, move, t = before_update(options, scalars, shards.group[i], signature.real)
+            coefficients = signature.direction.prepare(group, move, t, signature.real)
+            start = noise_key(t, shards.seed[i])
             for chunk in _chunks(shards.arrays(i), self._limit):
-                g, d, v = self._operands(chunk)
-                g, direction, v = elementwise.precondition(g, v, gradient, signature.adaptive)
-                x, d = elementwise.advance(chunk[0].to(g.dtype), d, direction, update, signature.momentum)
+                x = chunk[0].to(signature.real)
+                operands = self._operands(chunk, factor, signature.states[1])
+                results = signature.direction.update(x, *operands, coefficients)
                 if storages != (WIDE, WIDE):
                     index = (torch.arange(x.numel(), device=x.device) + start).int().view(x.shape)
-                    x, d, v = elementwise.narrow(x, d, v, index, *storages)
+                    results = narrow(results[0], results[1], results[2], index, *storages)
                     start = start + x.numel()
-                results = [x] + [d] * signature.momentum + [v] * signature.adaptive
-                for array, result in zip([chunk[0], *chunk[2:]], results, strict=True):
+                for array, result in zip([chunk[0], *chunk[2:]], results, strict=False):
                     array.copy_(result if accepted is True else torch.where(accepted, result, array))
 
 
 class TorchScalars:
     """The `ScalarStage` on Python floats, or on 0-d tensors if the tracker is on an accelerator."""
 
+    def __init__(self, rule: Rule, normalised: bool) -> None:
+        self._rule = rule.choose, len(rule.state), normalised
+
     def collect(
         self, partials: Tensor, losses: Losses, sums: Tensor, settings: Tensor, tracker: Tensor, decide: bool
     ) -> None:
         torch.sum(partials, dim=0, out=sums[:PARTIAL_WIDTH])
         with _writable(sums) as totals:
-            step_size.add_losses(
-                totals, _readable(losses.values), _readable(losses.targets), losses.count, _readable(settings)
+            stage.add_losses(
+                totals, readable(losses.values), readable(losses.targets), losses.count, readable(settings)
             )
         if decide:
             self.decide(sums, settings, tracker)
 
     def decide(self, sums: Tensor, settings: Tensor, tracker: Tensor) -> None:
         with _writable(tracker) as scalars:
-            step_size.decide(_readable(sums), _readable(settings), scalars)
+            stage.decide(readable(sums), readable(settings), scalars, *self._rule)

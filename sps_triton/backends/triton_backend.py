@@ -2,16 +2,17 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from ..formulas.records import PARTIAL_WIDTH
 from ..kernels.table import Signature, storage
+from ..kernels.triton_dialect import LAYOUT, translate
 from ..kernels.triton_passes import reduce_kernel, update_kernel
 from ..kernels.triton_step_size import step_size_kernel
-from ..rules.slots import PARTIAL_WIDTH
+from ..rules.rule import Rule
 from .interface import Losses, Shards, TableBucket
 
 _TYPES = {
@@ -21,8 +22,8 @@ _TYPES = {
     torch.float64: tl.float64,
 }
 
-# Triton's default for fused multiply-adds changes between versions.
-_FUSED = {"enable_fp_fusion": True}
+# For every launch. Triton's default for fused multiply-adds changes between versions.
+_ALWAYS = {"LAYOUT": LAYOUT, "enable_fp_fusion": True}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +50,7 @@ REDUCE = Tuning(warps=4, vectors=2, blocks=8, programs=8192)
 UPDATE = Tuning(warps=4, vectors=2, blocks=4, programs=65536)
 
 
-def _on(device: torch.device) -> AbstractContextManager[Any]:
+def _on(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current device, whichever its arguments are on."""
     elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
     return torch.cuda.device(device) if elsewhere else nullcontext()
@@ -64,22 +65,24 @@ class TritonBucket(TableBucket):
             "G": _TYPES[signature.g],
             "STATE": _TYPES[signature.state],
             "REAL": _TYPES[signature.real],
-            "ADAPTIVE": signature.adaptive,
-            **_FUSED,
+            "PREPARE": translate(signature.direction.prepare),
+            **_ALWAYS,
         }
-        state = [signature.state]
+        state, (measured, kept) = [signature.state], signature.states
         self._reduce_options = {
             **shared,
-            **REDUCE.launch_options(signature.g, *state * (signature.inner or signature.adaptive)),
-            "READS_D": signature.inner,
+            **REDUCE.launch_options(signature.g, *state * measured),
+            "STATES": measured,
+            "TERMS": translate(signature.terms),
         }
         self._update_options = {
             **shared,
-            **UPDATE.launch_options(signature.x, signature.g, *state * signature.momentum),
+            **UPDATE.launch_options(signature.x, signature.g, *state * kept),
             "X": _TYPES[signature.x],
             "X_STORAGE": storage(signature.x),
             "STATE_STORAGE": storage(signature.state),
-            "MOMENTUM": signature.momentum,
+            "STATES": kept,
+            "UPDATE": translate(signature.direction.update),
         }
         table = self.table
         self._reduce_grid = table.grid(
@@ -111,18 +114,22 @@ class TritonBucket(TableBucket):
 class TritonScalars:
     """The `ScalarStage` as one program."""
 
+    def __init__(self, rule: Rule, normalised: bool) -> None:
+        self._options = {"CHOOSE": translate(rule.choose), "WIDTH": len(rule.state), "NORMALISED": normalised}
+        self._options |= _ALWAYS
+
     def collect(
         self, partials: Tensor, losses: Losses, sums: Tensor, settings: Tensor, tracker: Tensor, decide: bool
     ) -> None:
         with _on(tracker.device):
             step_size_kernel[(1,)](
                 partials, len(partials), losses.values, losses.targets, losses.count, sums, settings, tracker,
-                COLLECT=True, DECIDE=decide, ROWS=2048, num_warps=16, **_FUSED,
+                COLLECT=True, DECIDE=decide, ROWS=2048, num_warps=16, **self._options,
             )  # fmt: skip
 
     def decide(self, sums: Tensor, settings: Tensor, tracker: Tensor) -> None:
         with _on(tracker.device):
             step_size_kernel[(1,)](
                 sums, 0, sums, sums, 0, sums, settings, tracker,
-                COLLECT=False, DECIDE=True, ROWS=1, num_warps=1, **_FUSED,
+                COLLECT=False, DECIDE=True, ROWS=1, num_warps=1, **self._options,
             )  # fmt: skip

@@ -1,55 +1,68 @@
 """A rule and a direction over groups of parameters."""
 
-from collections.abc import Mapping, Sequence
-from itertools import chain, compress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, compress, filterfalse
 from operator import is_
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, ParamsT
+from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from .. import sharding
 from ..backends.choice import Backend, resolve, scalar_device
 from ..backends.interface import Shards
-from ..engine.options import BatchTarget, Options
-from ..engine.window import Scalar, Window
-from ..rules import slots
-from ..sharding import Group, Ranks
+from ..directions.direction import Direction
+from ..kernels.table import capturing
+from ..rules import default, published
+from ..rules.rule import Rule
+from ..sharding import Group, Groups, Part, Ranks
 from . import loading, options
+from .options import BatchTarget, Options, ParamGroup
 from .state import new_state
 from .stepper import Stepper
+from .survey import survey
+from .tracker import Tracker
+from .window import Scalar, Window
+
+
+def _trains(parameter: Tensor) -> bool:
+    """A master copy may be given its gradient by hand."""
+    return parameter.requires_grad or parameter.grad is not None
 
 
 class Engine(Optimizer):
     """Holds the options and the state, and takes a step once the window has its losses."""
 
-    STATE_KEYS: ClassVar[tuple[str, ...]] = ()
-    OWN_OPTIONS: ClassVar[tuple[str, ...]] = ("target", "state_dtype", "backend", "process_group")
+    RULE: ClassVar[Rule] = default.RULE
+    UNGUARDED: ClassVar[Rule] = published.RULE
+    """The rule under `safeguard=False`."""
+    DIRECTION: ClassVar[Direction]
+    OWN_OPTIONS: ClassVar[tuple[str, ...]] = ("target", "fresh", "state_dtype", "backend", "process_group")
 
     def __init__(
         self,
         params: ParamsT,
         lr: float | Tensor,
-        rule_options: Mapping[str, Any],
+        direction_options: Mapping[str, object],
         /,
         *,
         target: float | BatchTarget = 0.0,
         safeguard: bool = True,
+        fresh: bool | None = None,
         warmup_steps: int | None = None,
         max_step: float | None = None,
         weight_decay: float = 0.0,
         state_dtype: torch.dtype | None = None,
         backend: Backend = "auto",
         process_group: Group = None,
-        **unknown: Any,
+        **unknown: object,
     ) -> None:
-        options.refuse_unknown(self.name, unknown, ["lr", *rule_options, *Options.__annotations__])
-        if warmup_steps is None:
-            warmup_steps = 5 if safeguard else 0
-        defaults = {"lr": lr, "weight_decay": weight_decay, **rule_options}
+        options.refuse_unknown(self.name, unknown, ["lr", *direction_options, *Options.__annotations__])
+        defaults = {"lr": lr, "weight_decay": weight_decay, **direction_options}
         defaults.update(safeguard=safeguard, warmup_steps=warmup_steps, max_step=max_step)
         self.target = target
+        self.fresh = fresh
         self.state_dtype = state_dtype
         self.backend = backend
         self.process_group = process_group
@@ -68,17 +81,23 @@ class Engine(Optimizer):
     def _start(self) -> None:
         """Make what is neither saved nor copied."""
         self.window = Window()
-        self.stepper = Stepper(self.name, self.backend)
-        self.tracker = self.stepper.tracker
+        self.tracker = Tracker(self.name, self.RULE)
+        self.stepper = Stepper(self.name, self.backend, self.DIRECTION, self.tracker)
+        self._surveyed_at = -1  # the tracker's `loads` then
+        self._unsurveyed: list[Tensor] = []
         self.sole_holder = False
         """Set by the adapter of a host that gives each rank's optimizer different parameters."""
 
     @property
     def name(self) -> str:
-        """The rule's name, also for a user's subclass."""
+        """The optimizer's name, also for a user's subclass."""
         return next(cls.__name__ for cls in type(self).__mro__ if cls.__module__.startswith("sps_triton."))
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    @property
+    def STATE_KEYS(self) -> tuple[str, ...]:
+        return self.DIRECTION.state
+
+    def add_param_group(self, param_group: ParamGroup) -> None:
         group = {**self.defaults, **param_group}
         options.check_group(group, self.param_groups[0] if self.param_groups else group, self.defaults)
         super().add_param_group(param_group)
@@ -87,6 +106,7 @@ class Engine(Optimizer):
         for key in {"params", "param_names"} & param_group.keys():
             param_group[key] = [param_group[key][i] for i in places]
         self.tracker.stamp(param_group)
+        self._unsurveyed += param_group["params"]
 
     def parameters(self) -> list[Tensor]:
         """Those of all groups, in order."""
@@ -122,17 +142,20 @@ class Engine(Optimizer):
         return trained, shards
 
     def state_of(self, parameters: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """d and v of each parameter, made on first use. A list is empty if the rule does not keep it."""
+        """d and v of each parameter, made on first use. A list is empty if the direction does not keep it."""
         keys = self.STATE_KEYS
         if not keys:
             return [], []
         # Hashing a tensor runs Python code, and the state is usually in this order already.
         in_order = len(parameters) == len(self.state) and all(map(is_, parameters, self.state))
         states = list(self.state.values() if in_order else map(self.state.__getitem__, parameters))
-        if not all(states):
+        try:
+            columns = [[state[key] for state in states] for key in keys]
+        except KeyError:
             for parameter, state in zip(parameters, states, strict=True):
-                state.update(state or new_state(parameter, keys, self.state_dtype))
-        columns = [[state[key] for state in states] for key in keys]
+                if keys[0] not in state:
+                    state.update(new_state(parameter, keys, self.state_dtype))
+            columns = [[state[key] for state in states] for key in keys]
         return columns[0], columns[1] if len(keys) > 1 else []
 
     def take_step(
@@ -140,24 +163,26 @@ class Engine(Optimizer):
         shards: Shards,
         ranks: Ranks,
         *,
-        groups: Sequence[dict[str, Any]] | None = None,
         loss_share: float | None = None,
         grad_scale: Scalar = 1.0,
-        presumed: Mapping[int, Any] | None = None,
-        rule: Mapping[int, Scalar] | None = None,
+        nan_skips: bool = False,
+        presumed: Mapping[int, Groups] | None = None,
+        parts: Callable[[], Iterable[Part]] | None = None,
+        target: Scalar | None = None,
     ) -> None:
         """Step `shards` with the window's losses, and start the next window. This is for adapters.
 
         Every one of `ranks` must call it, whatever it holds, and under `torch.no_grad()`.
 
         Args:
-            groups: what `shards.group` counts in, if not `param_groups`.
             loss_share: this rank's weight in the global loss, if not an equal share.
             grad_scale: the factor that the gradients carry. NaN skips the step on every rank.
+            nan_skips: whether a NaN loss does so too. Otherwise it is that of a micro-batch with no labels.
             presumed: shards to check for being replicas, each with its `sharding.mesh_groups`.
-            rule: a subclass's own values for slots of the settings.
+            parts: gives the trained weights for their survey, if `parameters` are not the model's own.
+            target: in place of the constructor's.
         """
-        window, groups = self.window, groups or self.param_groups
+        window, groups = self.window, self.param_groups
         from_batches = isinstance(self.target, BatchTarget)
         if from_batches and window and not window.has_targets:
             raise RuntimeError(
@@ -167,30 +192,53 @@ class Engine(Optimizer):
             )
         self.tracker.follow(groups)
         device = self.scalar_device(shards)
-        values: dict[int, Any] = {
-            slots.TARGET: 0.0 if from_batches else self.target,
-            slots.GRAD_SCALE: grad_scale,
-            slots.LOSS_SHARE: 1 / ranks.size if loss_share is None else loss_share,
-            slots.OWN_TARGETS: window.has_targets,
-            **(rule or {}),
+        values = {
+            "target": target if target is not None else 0.0 if from_batches else cast(float, self.target),
+            "grad_scale": grad_scale,
+            "loss_share": 1 / ranks.size if loss_share is None else loss_share,
+            "own_targets": window.has_targets,
+            "nan_skips": nan_skips,
         }
         settings = self.stepper.settings.write(groups, self.defaults, values, device)
+        if shards.x:
+            resolve(self.backend, shards.x[0].device)  # before the survey reads a weight
+        if not capturing(device):
+            self._prepare_rule(ranks, device, parts)
         self.stepper.run(shards, window.losses(device), settings, ranks, presumed)
         window.clear()
+
+    def _prepare_rule(
+        self, ranks: Ranks, device: torch.device, parts: Callable[[], Iterable[Part]] | None
+    ) -> None:
+        """Take up the rule that the groups ask for, and survey the weights when it needs that."""
+        tracker, rule = self.tracker, self.RULE if self.param_groups[0]["safeguard"] else self.UNGUARDED
+        if tracker.rule is not rule:
+            tracker.replace(tracker.values(), rule)
+        # All ranks must come to the same answer, which they can only if they have the same parameters.
+        grown = not (parts or self.sole_holder) and any(map(_trains, self._unsurveyed))
+        if rule.start is None or (self._surveyed_at == tracker.loads and not grown):
+            return
+        trained = filter(_trains, self.parameters())
+        ours = (part for parameter in trained for part in sharding.parts(parameter, ranks, self.sole_holder))
+        found, values = survey(parts() if parts else ours, ranks, device), tracker.values()
+        found = found._replace(told=self.fresh, normalised=self.DIRECTION.normalised)
+        tracker.replace({**values, **rule.start(found, values)})
+        self._surveyed_at = tracker.loads
+        self._unsurveyed = list(filterfalse(_trains, self.parameters()))
 
     def scalar_device(self, shards: Shards) -> torch.device:
         """Where the step size of `shards` is computed."""
         tensors = shards.x or self.parameters()
         return scalar_device(tensors[0].device) if tensors else self.tracker.buffer.device
 
-    def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain values. Each group holds the rule's name, the format and the tracker."""
+    def state_dict(self) -> StateDict:
+        """Tensors and plain values. Each group holds the optimizer's name, the format and the tracker."""
         self.tracker.record(self.param_groups)
         return super().state_dict()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         """Continue from `state_dict`, or refuse it and change nothing."""
-        with loading.own_restore(self):
+        with loading.own_restore(self, self.tracker, self.STATE_KEYS, self.state_dtype):
             super().load_state_dict(state_dict)
         self.window.clear()
 
@@ -200,6 +248,9 @@ class Engine(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         defaults = dict(state.get("defaults") or self.defaults)
+        self.fresh = vars(self).get(
+            "fresh"
+        )  # an optimizer that was pickled whole may be older than the argument
         super().__setstate__(state)
         self.defaults = defaults  # torch adds a flag of its own optimizers
         if "stepper" not in vars(self):

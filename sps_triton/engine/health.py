@@ -2,126 +2,89 @@
 
 import warnings
 from collections.abc import Iterator
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from ..rules.slots import (
-    AGE,
-    FALL,
-    LAST_GRAD_NORM,
-    LAST_LOSS,
-    LAST_STEP_SIZE,
-    LAST_TARGET,
-    LOWEST,
-    NOW,
-    OLD,
-    PEAK_LOSS,
-    PEAK_LR,
-    RISE,
-    SKIP_RUN,
-    STEP,
-    ZERO_RUN,
-)
+from ..formulas.records import GROUP_WIDTH, SETTINGS_WIDTH, Run, read_move, read_run
 from .options import SMALLEST_LR
+from .tracker import Tracker
 
 INTERVAL = 10
 # A dynamic loss scale may need some 20 skipped steps to come down at the start.
 LONG_RUN = 30
-LR_PATIENCE = 100
+# A warm-up that is still below SMALLEST_LR after this many steps would take 100,000.
+LR_PATIENCE = 1000
 REMINDER = 1000
-# A loss is judged only in these first steps, so that an error never ends a long run.
-TRIAL = 100
-SCATTER_PATIENCE = 40
-# A loss over its gradient's norm is a distance between weights. No training run starts this near its goal.
-SHORTEST_DISTANCE = 1e-4
 
 
-def _is_surrogate(tracker: list[float]) -> bool:
-    """Whether the loss has been zero so far, or noise around zero."""
-    rise = tracker[RISE]  # about 0.4 of the noise's standard deviation
-    centred = max(abs(tracker[OLD]), abs(tracker[NOW]) / 2) < rise and tracker[PEAK_LOSS] < 15 * rise
-    level = rise / 2 < tracker[FALL] < 2 * rise
-    scattered = (
-        centred
-        and level
-        and tracker[LAST_TARGET] == 0 > tracker[LOWEST]
-        and tracker[STEP] >= SCATTER_PATIENCE
-    )
-    return scattered or tracker[PEAK_LOSS] < SHORTEST_DISTANCE * tracker[LAST_GRAD_NORM]
-
-
-def _troubles(tracker: list[float]) -> Iterator[tuple[int, str]]:
-    if tracker[SKIP_RUN] >= LONG_RUN:
+def _troubles(tracker: list[float], rates: list[float], earlier: Run | None) -> Iterator[tuple[str, str]]:
+    """Each has a name and a message. `earlier` is the run at the last look."""
+    run, skip_run = read_run(tracker), read_move(tracker).skip_run
+    if skip_run >= LONG_RUN:
         yield (
-            SKIP_RUN,
-            f"skipped the last {tracker[SKIP_RUN]:.0f} steps, because the loss, the target or the gradient "
+            "skips",
+            f"skipped the last {skip_run:.0f} steps, because the loss, the target or the gradient "
             "was not finite. The weights are as they were before: check the data, and the loss scale.",
         )
-    if tracker[ZERO_RUN] >= LONG_RUN:
+    if run.zero_run >= LONG_RUN:
         yield (
-            ZERO_RUN,
-            f"took {tracker[ZERO_RUN]:.0f} steps of size zero in a row, at loss {tracker[LAST_LOSS]:.4g} and "
-            f"target {tracker[LAST_TARGET]:.4g}. Unless the model has converged, the target is too high, "
+            "zeros",
+            f"took {run.zero_run:.0f} steps of size zero in a row, at loss {run.loss:.4g} and "
+            f"target {run.target:.4g}. Unless the model has converged, the target is too high, "
             "lr is zero, or no gradient reaches the optimizer's parameters.",
         )
-    if tracker[AGE] >= LONG_RUN and tracker[FALL] == tracker[RISE] == 0 and tracker[LAST_STEP_SIZE] > 0:
+    peaked = earlier is not None and earlier.step < run.step and earlier.peak_lr == run.peak_lr
+    if 0 < run.peak_lr < SMALLEST_LR and (peaked or run.step >= LR_PATIENCE):
         yield (
-            FALL,
-            f"has seen the same loss, {tracker[LAST_LOSS]:.4g}, in {tracker[AGE]:.0f} steps, and takes "
-            "its step size from that loss: pass the one that was backpropagated.",
+            "peak",
+            f"has an lr that peaks at {run.peak_lr:g}, which looks like an Adam learning rate. lr only "
+            "multiplies the step size that it chooses: let the schedule peak at 1.0.",
         )
-    if tracker[STEP] >= LR_PATIENCE and tracker[PEAK_LR] < SMALLEST_LR:
-        yield (
-            PEAK_LR,
-            f"has had no lr above {tracker[PEAK_LR]:g} in {tracker[STEP]:.0f} steps. lr only multiplies the "
-            "step size that it chooses: let the schedule peak at 1.0.",
-        )
+    for low, high in pairwise(sorted(filter(None, rates))):
+        if low < SMALLEST_LR * high:
+            yield (
+                "groups",
+                f"has a group with lr={low:g} beside one with lr={high:g}, so the first hardly trains. "
+                "lr only multiplies the step size: replace an Adam learning rate by its ratio to the others.",
+            )
 
 
 class Health:
-    """Looks at a copy of the tracker now and then, and warns of a trouble once in `REMINDER` steps."""
+    """Looks at a copy of the scalars now and then, and warns of a trouble once in `REMINDER` steps."""
 
-    def __init__(self, owner: str) -> None:
-        self._owner = owner
+    def __init__(self, owner: str, tracker: Tracker) -> None:
+        self._owner, self._tracker = owner, tracker
+        self._concerned_since = 0
         self._calls = 0
-        self._suspected_at = TRIAL
-        self._reported: dict[int, int] = {}
-        self._in_flight: tuple[Tensor, torch.cuda.Event] | None = None
+        self._earlier: Run | None = None
+        self._reported: dict[str, int] = {}
+        self._in_flight: tuple[Tensor, Tensor, torch.cuda.Event] | None = None
 
-    def after_step(self, tracker: Tensor) -> None:
-        if self._in_flight is not None and self._in_flight[1].query():
-            copy, self._in_flight = self._in_flight[0], None
-            self._report(copy)
+    def after_step(self, tracker: Tensor, settings: Tensor) -> None:
+        if self._in_flight is not None and self._in_flight[2].query():
+            copies, self._in_flight = self._in_flight[:2], None
+            self._report(*copies)
         self._calls += 1
         if self._calls % INTERVAL:
             return
         if tracker.is_cpu:
-            self._report(tracker)
+            self._report(tracker, settings)
         elif self._in_flight is None:
-            copy = tracker.to("cpu", non_blocking=True)
-            self._in_flight = copy, torch.cuda.current_stream(tracker.device).record_event()
+            copies = tracker.to("cpu", non_blocking=True), settings.to("cpu", non_blocking=True)
+            self._in_flight = *copies, torch.cuda.current_stream(tracker.device).record_event()
 
-    def _report(self, tracker: Tensor) -> None:
+    def _report(self, tracker: Tensor, settings: Tensor) -> None:
         values = tracker.tolist()
-        self._refuse_surrogate(values)
-        for kind, message in _troubles(values):
+        earlier, self._earlier = self._earlier, read_run(values)
+        troubles = dict(_troubles(values, settings.tolist()[SETTINGS_WIDTH::GROUP_WIDTH], earlier))
+        state = self._tracker.values(tracker)
+        if not (concern := self._tracker.rule.concern(self._tracker.bound(state), state)):
+            self._concerned_since = self._calls
+        elif self._calls - self._concerned_since >= LONG_RUN:
+            troubles["rule"] = concern
+        for kind, message in troubles.items():
             if self._calls - self._reported.get(kind, -REMINDER) >= REMINDER:
                 self._reported[kind] = self._calls
                 warnings.warn(f"{self._owner} {message}", RuntimeWarning, stacklevel=1)
-
-    def _refuse_surrogate(self, tracker: list[float]) -> None:
-        """It takes two looks in a row, since one wild gradient would pass for a loss of zero."""
-        step = int(tracker[STEP])
-        if step >= TRIAL or not _is_surrogate(tracker):
-            self._suspected_at = TRIAL
-        elif step > self._suspected_at:
-            raise RuntimeError(
-                f"{self._owner} cannot choose a step size: the loss has stayed within "
-                f"{tracker[PEAK_LOSS]:.1g} of zero for {step} steps, and has not fallen. A policy-gradient "
-                "surrogate such as GRPO's does this. Keep its gradient and give it a value that falls as the "
-                "model improves: loss = loss - loss.detach() + (best_reward - reward.mean()). If this loss "
-                "does fall, below zero, pass a target that it cannot reach."
-            )
-        else:
-            self._suspected_at = step

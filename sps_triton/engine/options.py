@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any, TypedDict, get_args
 
@@ -11,6 +11,8 @@ import torch.distributed as dist
 
 from ..backends.choice import Backend
 from ..sharding import Group
+
+type ParamGroup = dict[str, Any]
 
 # Below this an `lr` was meant for Adam.
 SMALLEST_LR = 0.01
@@ -28,6 +30,7 @@ class Options(TypedDict, total=False):
 
     target: float | BatchTarget
     safeguard: bool
+    fresh: bool | None
     warmup_steps: int | None
     max_step: float | None
     weight_decay: float
@@ -41,7 +44,8 @@ def _number(value: Any) -> bool:
 
 
 def _fraction(value: Any) -> bool:
-    return _number(value) and 0 <= value < 1
+    one = value.numel() == 1 if isinstance(value, torch.Tensor) else _number(value)
+    return one and bool(0 <= value < 1)
 
 
 def _momentum(value: Any) -> bool:
@@ -63,10 +67,17 @@ _ALLOWED: dict[str, tuple[Callable[[Any], bool], str]] = {
         "a finite number, a Teacher or a Column (each batch's own target goes to step or backward)",
     ),
     "safeguard": (lambda v: isinstance(v, bool), "True or False"),
-    "warmup_steps": (lambda v: _number(v) and v >= 0 and v == int(v), "a whole number of steps, or 0"),
+    "fresh": (lambda v: v is None or isinstance(v, bool), "True, False or None"),
+    "warmup_steps": (
+        lambda v: v is None or (_number(v) and v >= 0 and v == int(v)),
+        "a whole number of steps, 0 or None",
+    ),
     "max_step": (lambda v: v in (None, math.inf) or (_number(v) and v > 0), "a positive number or None"),
     "weight_decay": (lambda v: _number(v) and v >= 0, "a number that is not negative"),
-    "momentum": (_momentum, 'a number in [0, 1) or "average"'),
+    "momentum": (
+        lambda v: not isinstance(v, torch.Tensor) and _momentum(v),
+        'a number in [0, 1) or "average"',
+    ),
     "betas": (_betas, 'two numbers in [0, 1), of which the first may be "average"'),
     "eps": (lambda v: _number(v) and v >= torch.finfo(torch.float32).tiny, "a positive number, such as 1e-8"),
     "num_samples": (lambda v: _number(v) and v > 0 and isinstance(v, Integral), "the data set's size"),
@@ -84,7 +95,7 @@ _ALLOWED: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
-def check(values: Mapping[str, Any], names: Iterable[str] | None = None) -> None:
+def check(values: ParamGroup, names: Iterable[str] | None = None) -> None:
     """Refuse a bad value for any of `names`, which are all in `values` by default."""
     for name in values if names is None else names:
         if name in _ALLOWED and not _ALLOWED[name][0](values[name]):
@@ -99,7 +110,7 @@ def refuse_unknown(owner: str, given: Iterable[str], known: Sequence[str]) -> No
             raise TypeError(f"{owner} has no argument {name!r}: {advice}")
 
 
-def check_group(group: Mapping[str, Any], first: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+def check_group(group: ParamGroup, first: ParamGroup, defaults: ParamGroup) -> None:
     """Refuse a parameter group that has a bad value, or that asks for what a group cannot have."""
     check(group, defaults)
     for name in SHARED:

@@ -3,26 +3,22 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 
-from ..backends.choice import Backend
 from ..backends.interface import Shards
 from ..backends.plan import Plan
-from ..rules.slots import REPLICA_SQUARES, REPLICA_SUM, SQUARES
-from ..sharding import Ranks
+from ..formulas.records import FIRST_REPLICA, PARTIAL_WIDTH, Partial, Replicas
+from ..sharding import Groups, Ranks, add_up_over
 
 # Relative. Replicas under tensor parallelism compute their gradients separately, so rounding may differ.
 TOLERANCE = 1e-4
-SLOTS = slice(REPLICA_SUM, REPLICA_SQUARES + 1)
 
 
 def contribute(
     shards: Shards,
-    presumed: Mapping[int, Any],
-    backend: Backend,
+    presumed: Mapping[int, Groups],
+    plan: Plan,
     sums: Tensor,
     settings: Tensor,
     tracker: Tensor,
@@ -36,25 +32,22 @@ def contribute(
         members[groups].append(i)
     total = sums.new_zeros(())
     for groups, indices in members.items():
-        squares = (
-            Plan(backend).reduce(shards.select(indices), settings, tracker, inner=False)[:, SQUARES].sum()
-        )
-        for group in groups:
-            Ranks(group, dist.get_world_size(group)).add_up(squares)
+        squares = Partial(*plan.reduce(shards.select(indices), settings, tracker, exact=False).sum(0)).squares
+        add_up_over(groups, squares)
         total += squares
-    sums[REPLICA_SUM] = total
-    sums[REPLICA_SQUARES] = total * total
+    sums[FIRST_REPLICA], sums[FIRST_REPLICA + 1] = Replicas(squares=total, squared=total * total)
 
 
 def verify(sums: Tensor, ranks: Ranks) -> bool:
     """Whether the exchanged sums settle the matter. They do so on every rank alike."""
     values = sums.tolist()
-    mean = values[REPLICA_SUM] / ranks.size
-    variance = values[REPLICA_SQUARES] / ranks.size - mean * mean
+    found = Replicas(*values[FIRST_REPLICA:])
+    mean = found.squares / ranks.size
+    variance = found.squared / ranks.size - mean * mean
     if math.isfinite(variance) and variance > (TOLERANCE * mean) ** 2:
         raise RuntimeError(
             f"The {ranks.size} ranks have different gradients for parameters that look like replicas. If "
             "they train one model, wrap it in DistributedDataParallel and let the step's last backward "
             'synchronise. If they do not, pass process_group="local", or the group that trains this one.'
         )
-    return math.isfinite(variance) and 0 < values[SQUARES] < math.inf
+    return math.isfinite(variance) and 0 < Partial(*values[:PARTIAL_WIDTH]).squares < math.inf

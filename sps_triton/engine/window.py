@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..backends.interface import Losses
-from ..kernels.table import upload
 from ..sharding import is_dtensor
 from .marks import Marks
 
@@ -40,7 +39,9 @@ def _scalar(name: str, value: Any, *, copy: bool) -> Scalar:
 
 def _vector(values: list[Scalar], device: torch.device) -> Tensor:
     parts = [
-        value.to(device).view(1) if isinstance(value, Tensor) else upload([value], torch.float64, device)
+        value.to(device).view(1)
+        if isinstance(value, Tensor)
+        else torch.full((1,), value, dtype=torch.float64, device=device)
         for value in values or [0.0]
     ]
     return parts[0] if len(parts) == 1 else torch.cat(parts)

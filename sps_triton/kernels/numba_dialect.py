@@ -1,16 +1,17 @@
 """The primitives of the formulas in Numba, and its access to raw memory."""
 
 import math
-from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic, overload, register_jitable
+from numba.np.unsafe.ndarray import to_fixed_tuple
 
-from ..rules import Dialect
+from ..formulas.dialect import Dialect
+from ..formulas.primitives import Value, load
 from .numba_words import to_float32, to_word
 
 PAGE = 4096
@@ -20,13 +21,14 @@ inline = register_jitable(error_model="numpy", forceinline=True)
 
 
 @inline
-def _to_bits(a: Any) -> Any:
+def _to_bits(a: Value) -> Value:
     return np.float32(a).view(np.int32)
 
 
-@inline
-def _store(buffer: Any, index: Any, value: Any) -> None:
-    buffer[index] = value
+@overload(load, prefer_literal=True, strict=False)
+def _load(buffer: Value, start: Value, count: Value) -> Value:
+    length = count.literal_value  # a tuple's length is part of its type
+    return lambda buffer, start, count: to_fixed_tuple(buffer[start:], length)
 
 
 translate = Dialect(
@@ -34,8 +36,8 @@ translate = Dialect(
         "where": inline(lambda condition, a, b: a if condition else b),
         "sqrt": math.sqrt,
         "exp": math.exp,
-        "load": inline(lambda buffer, index: buffer[index]),
-        "store": _store,
+        "magnitude": abs,
+        "load": load,
         "cast": inline(lambda a, real: real(a)),
         "to_int32": to_word,
         "to_bits": _to_bits,
@@ -46,16 +48,16 @@ translate = Dialect(
 
 
 @intrinsic
-def _pointer(context: Any, address: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _pointer(context: Value, address: Value) -> Value:
+    def build(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
         return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
 
     return types.voidptr(types.int64), build
 
 
 @intrinsic
-def _prefetch(context: Any, address: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _prefetch(context: Value, address: Value) -> Value:
+    def build(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
         pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
         # For reading, into the second-level cache, as data.
         operands = [pointer, *map(cgutils.int32_t, (0, 2, 1))]
@@ -67,7 +69,7 @@ def _prefetch(context: Any, address: Any) -> Any:
 
 
 @inline
-def stream(address: Any, start: Any, count: Any, dtype: Any) -> Any:
+def stream(address: Value, start: Value, count: Value, dtype: Value) -> Value:
     """A view of `count` elements from `start`, for a loop that will go on to as many after them."""
     array = numba.carray(_pointer(address), start + count, dtype)[start:]
     # A CPU fetches ahead only within a page, so each of the next pages is touched. A prefetch cannot fault.
@@ -78,7 +80,7 @@ def stream(address: Any, start: Any, count: Any, dtype: Any) -> Any:
 
 
 @inline
-def read(array: Any, i: Any) -> Any:
+def read(array: Value, i: Value) -> Value:
     """One element. bf16 has no Numba type, so it is held as uint16."""
     element = array[i]
     if isinstance(element, np.uint16):
@@ -87,7 +89,7 @@ def read(array: Any, i: Any) -> Any:
 
 
 @inline
-def write(array: Any, i: Any, value: Any) -> None:
+def write(array: Value, i: Value, value: Value) -> None:
     """Store a value that is already rounded."""
     if isinstance(array[i], np.uint16):
         array[i] = _to_bits(value) >> 16

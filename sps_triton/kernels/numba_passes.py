@@ -2,22 +2,24 @@
 
 import hashlib
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numba
 import numpy as np
 import torch
 from numba.core.codegen import get_host_cpu_features
 
-from ..rules import elementwise, rounding
-from ..rules.slots import PARTIAL_WIDTH, SKIP_RUN, STEP
+from ..formulas import rounding
+from ..formulas.primitives import Formula, Value
+from ..formulas.records import PARTIAL_WIDTH
+from . import chunks
 from .numba_dialect import inline, read, stream, translate, write
 from .numba_schedule import claim, new_schedule
 from .table import COPIES, D_ADDRESS, GROUP, ROW_WIDTH, SEED, SIZE, V_ADDRESS, X_ADDRESS, Signature, storage
 
-_TYPES: dict[torch.dtype, Any] = {
+_TYPES: dict[torch.dtype, Value] = {
     torch.bfloat16: np.uint16,
     torch.float32: np.float32,
     torch.float64: np.float64,
@@ -26,22 +28,15 @@ _TYPES: dict[torch.dtype, Any] = {
 # The elements of one vector loop. Terms are added in fp32 within a span, and those sums in float64.
 SPAN = 8192
 
-_SOURCES = [
-    path for file in (elementwise.__file__, __file__) for path in sorted(Path(file).parent.glob("*.py"))
-]
-
-gradient_coefficients = translate(elementwise.gradient_coefficients)
-update_coefficients = translate(elementwise.update_coefficients)
-precondition = translate(elementwise.precondition)
-measure = translate(elementwise.measure)
-weigh = translate(elementwise.weigh)
-advance = translate(elementwise.advance)
-narrow = translate(elementwise.narrow)
+before_reduce = translate(chunks.before_reduce)
+before_update = translate(chunks.before_update)
+weigh = translate(chunks.weigh)
+narrow = translate(rounding.narrow)
 noise_key = translate(rounding.noise_key)
 
 
 @inline
-def _locate(program: Any, work: Any, rows: Any, chunk: Any) -> Any:
+def _locate(program: Value, work: Value, rows: Value, chunk: Value) -> Value:
     """A chunk's tensor, that tensor's row, and the chunk's ends."""
     tensor = work[program, 0]
     row = rows[tensor * ROW_WIDTH :]
@@ -49,10 +44,14 @@ def _locate(program: Any, work: Any, rows: Any, chunk: Any) -> Any:
     return tensor, row, start, min(start + chunk, row[SIZE])
 
 
-def _compile(loop: Any, variant: object, **options: Any) -> Any:
+def _compile(loop: Formula, signature: Signature, **options: object) -> Formula:
     # Numba's cache does not notice edits to other files, and processes that compile different variants
     # under one name at the same time can be left with each other's code. So each variant has its own name.
-    identity = repr((variant, get_host_cpu_features())).encode() + b"".join(map(Path.read_bytes, _SOURCES))
+    direction = signature.direction.update.__code__.co_filename
+    folders = (Path(file).parent for file in (rounding.__file__, direction, __file__))
+    sources = b"".join(path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py")))
+    variant = Path(direction).name, replace(signature, direction=None), options  # type: ignore[arg-type]
+    identity = repr((variant, get_host_cpu_features())).encode() + sources
     loop.__qualname__ = f"{loop.__name__}_{hashlib.sha256(identity).hexdigest()[:16]}"
     compiled = numba.njit(loop, nogil=True, error_model="numpy", **options)
     with suppress(RuntimeError):  # no folder can be written, as in a read-only container
@@ -61,23 +60,24 @@ def _compile(loop: Any, variant: object, **options: Any) -> Any:
 
 
 @cache
-def compile_passes(signature: Signature, *, parallel: bool) -> tuple[Any, Any]:
+def compile_passes(signature: Signature, *, parallel: bool) -> tuple[Formula, Formula]:
     """The reduce and the update for one signature. Unless `parallel`, they never touch a thread pool."""
     x_type, g_type, state_type, real = (
         _TYPES[dtype] for dtype in (signature.x, signature.g, signature.state, signature.real)
     )
     x_storage, state_storage = storage(signature.x), storage(signature.state)
-    momentum, adaptive, reads_d = signature.momentum, signature.adaptive, signature.inner
+    direction, (measured, kept) = signature.direction, signature.states
+    prepare, terms, advance = map(translate, (direction.prepare, signature.terms, direction.update))
 
     def reduce(
-        work: Any,
-        rows: Any,
+        work: Value,
+        rows: Value,
         chunk: int,
         threads: int,
-        gradients: Any,
-        settings: Any,
-        tracker: Any,
-        partials: Any,
+        gradients: Value,
+        settings: Value,
+        tracker: Value,
+        partials: Value,
     ) -> None:
         schedule = new_schedule(threads)
         for thread in numba.prange(threads):
@@ -86,22 +86,24 @@ def compile_passes(signature: Signature, *, parallel: bool) -> tuple[Any, Any]:
                 if program < 0:
                     break
                 tensor, row, start, stop = _locate(program, work, rows, chunk)
-                coefficients = gradient_coefficients(settings, row[GROUP], tracker[STEP] + 1, real)
+                factor, group, move, t = before_reduce(settings, tracker, row[GROUP], real)
+                coefficients = prepare(group, move, t, real)
                 norm = inner = squares = 0.0
                 for first in range(start, stop, SPAN):
                     count = min(SPAN, stop - first)
                     gs = stream(gradients[tensor], first, count, g_type)
-                    ds = stream(row[D_ADDRESS], first, count * reads_d, state_type)
-                    vs = stream(row[V_ADDRESS], first, count * adaptive, state_type)
+                    ds = stream(row[D_ADDRESS], first, count * (measured > 0), state_type)
+                    vs = stream(row[V_ADDRESS], first, count * (measured > 1), state_type)
                     a = b = c = real(0)
                     for i in range(count):
-                        d = real(read(ds, i)) if reads_d else real(0)
-                        v = real(read(vs, i)) if adaptive else real(0)
-                        terms = measure(real(read(gs, i)), d, v, coefficients, adaptive)
-                        a += terms[0]
-                        if reads_d:
-                            b += terms[1]
-                        c += terms[2]
+                        g = real(read(gs, i)) * factor
+                        d = real(read(ds, i)) if measured > 0 else real(0)
+                        v = real(read(vs, i)) if measured > 1 else real(0)
+                        pair = terms(g, d, v, coefficients)
+                        a += pair[0]
+                        if measured > 0:
+                            b += pair[1]
+                        c += g * g
                     norm += a
                     inner += b
                     squares += c
@@ -110,11 +112,8 @@ def compile_passes(signature: Signature, *, parallel: bool) -> tuple[Any, Any]:
                     partials[program, column] = weighed[column]
 
     def update(
-        work: Any, rows: Any, chunk: int, threads: int, gradients: Any, settings: Any, tracker: Any
+        work: Value, rows: Value, chunk: int, threads: int, gradients: Value, settings: Value, tracker: Value
     ) -> None:
-        if tracker[SKIP_RUN] != 0:
-            return
-        t = tracker[STEP]
         schedule = new_schedule(threads)
         for thread in numba.prange(threads):
             while True:
@@ -122,30 +121,27 @@ def compile_passes(signature: Signature, *, parallel: bool) -> tuple[Any, Any]:
                 if program < 0:
                     break
                 tensor, row, start, stop = _locate(program, work, rows, chunk)
-                gradient = gradient_coefficients(settings, row[GROUP], t, real)
-                step = update_coefficients(settings, tracker, row[GROUP], t, real)
-                key = noise_key(t, row[SEED])
-                for first in range(start, stop, SPAN):
+                factor, group, move, t = before_update(settings, tracker, row[GROUP], real)
+                coefficients, key = prepare(group, move, t, real), noise_key(t, row[SEED])
+                for first in range(start, stop if move.skip_run == 0 else start, SPAN):
                     count = min(SPAN, stop - first)
                     xs = stream(row[X_ADDRESS], first, count, x_type)
                     gs = stream(gradients[tensor], first, count, g_type)
-                    ds = stream(row[D_ADDRESS], first, count * momentum, state_type)
-                    vs = stream(row[V_ADDRESS], first, count * adaptive, state_type)
+                    ds = stream(row[D_ADDRESS], first, count * (kept > 0), state_type)
+                    vs = stream(row[V_ADDRESS], first, count * (kept > 1), state_type)
                     for i in range(count):
-                        d = real(read(ds, i)) if momentum else real(0)
-                        v = real(read(vs, i)) if adaptive else real(0)
-                        _, direction, v = precondition(real(read(gs, i)), v, gradient, adaptive)
-                        x, d = advance(real(read(xs, i)), d, direction, step, momentum)
+                        d = real(read(ds, i)) if kept > 0 else real(0)
+                        v = real(read(vs, i)) if kept > 1 else real(0)
+                        x, d, v = advance(real(read(xs, i)), real(read(gs, i)) * factor, d, v, coefficients)
                         results = narrow(x, d, v, key + first + i, x_storage, state_storage)
                         write(xs, i, results[0])
-                        if momentum:
+                        if kept > 0:
                             write(ds, i, results[1])
-                        if adaptive:
+                        if kept > 1:
                             write(vs, i, results[2])
 
-    variant = signature, parallel
     # Only the sums may be reordered; NaN and infinity keep their meaning.
     return (
-        _compile(reduce, variant, parallel=parallel, fastmath={"reassoc"}),
-        _compile(update, variant, parallel=parallel),
+        _compile(reduce, signature, parallel=parallel, fastmath={"reassoc"}),
+        _compile(update, signature, parallel=parallel),
     )

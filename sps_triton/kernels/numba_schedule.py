@@ -4,12 +4,11 @@ A thread starts on its own stretch of the chunks, the same at every step, which 
 on its memory node. Then it helps the others, whose chunks may be larger or whose cores may be busy.
 """
 
-from typing import Any
-
 import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
+from ..formulas.primitives import Value
 from .numba_dialect import inline
 
 # Counters this many int64 apart share no cache line.
@@ -17,10 +16,10 @@ _SPACING = 16
 
 
 @intrinsic
-def _count_up(context: Any, counters: Any, index: Any) -> Any:
+def _count_up(context: Value, counters: Value, index: Value) -> Value:
     """Add one to a counter atomically, and return what it was."""
 
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def build(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
         first = context.make_array(signature.args[0])(context, builder, arguments[0]).data
         one = context.get_constant(types.int64, 1)
         return builder.atomic_rmw("add", builder.gep(first, [arguments[1]]), one, "monotonic")
@@ -29,13 +28,13 @@ def _count_up(context: Any, counters: Any, index: Any) -> Any:
 
 
 @inline
-def new_schedule(threads: Any) -> Any:
+def new_schedule(threads: Value) -> Value:
     """How many chunks of each thread's stretch have been claimed."""
     return np.zeros(threads * _SPACING, np.int64)
 
 
 @inline
-def claim(schedule: Any, thread: Any, programs: Any) -> Any:
+def claim(schedule: Value, thread: Value, programs: Value) -> Value:
     """The next chunk for `thread`, or -1 if all have been claimed."""
     threads = len(schedule) // _SPACING
     for turn in range(threads):

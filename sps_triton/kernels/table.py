@@ -8,13 +8,14 @@ from itertools import chain
 import numpy as np
 import torch
 
-from ..rules.rounding import BFLOAT16, FLOAT16, WIDE
+from ..directions.direction import Direction
+from ..formulas.primitives import Formula
+from ..formulas.rounding import BFLOAT16, FLOAT16, WIDE
 
 # One int64 row for each tensor. Gradients can move at every step, so their addresses are kept apart.
 X_ADDRESS, D_ADDRESS, V_ADDRESS, SIZE, GROUP, COPIES, SEED, ROW_WIDTH = range(8)
 
 _TYPECODES = {torch.int64: "q", torch.float64: "d"}
-_captured: list[object] = []
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,10 +25,19 @@ class Signature:
     x: torch.dtype
     g: torch.dtype
     state: torch.dtype
-    momentum: bool
-    adaptive: bool
-    inner: bool
-    """Whether the step size needs Σ g·d. If not, the reduce does not read d."""
+    direction: Direction
+    exact: bool
+    """Whether the reduce reads the state as well as the gradient."""
+
+    @property
+    def terms(self) -> Formula:
+        return self.direction.measure if self.exact else self.direction.estimate
+
+    @property
+    def states(self) -> tuple[int, int]:
+        """How many state tensors the reduce reads, and how many the update does."""
+        kept = len(self.direction.state)
+        return kept * self.exact, kept
 
     @property
     def real(self) -> torch.dtype:
@@ -44,11 +54,6 @@ def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def keep_for_graph(*owners: object) -> None:
-    """A graph holds addresses, not references: what it reads must outlive whoever made it."""
-    _captured.extend(owners)
-
-
 def upload(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """`values` as a new tensor on `device`, without waiting for it."""
     return _send(torch.frombuffer(array(_TYPECODES[dtype], values), dtype=dtype), device)
@@ -58,9 +63,10 @@ def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type == "cpu":
         return tensor
     pinned = tensor.pin_memory()
+    sent = pinned.to(device, non_blocking=True)
     if capturing(device):
-        keep_for_graph(pinned)
-    return pinned.to(device, non_blocking=True)
+        vars(sent)["source"] = pinned  # each replay copies from it again
+    return sent
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,26 @@
 """The primitives of the formulas, in Triton."""
 
+import zlib
 from typing import TypeAlias
 
 import triton
 import triton.language as tl
 
-from ..rules import Dialect
+from ..formulas import records
+from ..formulas.dialect import Dialect
+from ..rules import rule
 
 # Triton evaluates the annotations in a function's source, and allows only its own types there.
-Value: TypeAlias = tl.tensor
+Value: TypeAlias = tl.tensor  # noqa: UP040
+
+# Triton's cache does not notice that a record's fields have moved, so each kernel is given this.
+_RECORDS = [
+    value._fields
+    for module in (records, rule)
+    for value in vars(module).values()
+    if hasattr(value, "_fields")
+]
+LAYOUT = zlib.crc32(repr(_RECORDS).encode())
 
 
 @triton.jit
@@ -27,13 +39,22 @@ def _exp(a: Value) -> Value:
 
 
 @triton.jit
-def _load(buffer: Value, index: Value) -> Value:
-    return tl.load(buffer + index).to(tl.float64)
+def _magnitude(a: Value) -> Value:
+    return tl.abs(a)
 
 
 @triton.jit
-def _store(buffer: Value, index: Value, value: Value) -> None:
-    tl.store(buffer + index, value)
+def _load(buffer: Value, start: Value, count: tl.constexpr) -> Value:
+    values = ()  # type: Value
+    for i in tl.static_range(count):
+        values = values + (tl.load(buffer + start + i).to(tl.float64),)  # noqa: RUF005
+    return values
+
+
+@triton.jit
+def _store(buffer: Value, start: Value, values: Value, condition: Value) -> None:
+    for i in tl.static_range(len(values)):
+        tl.store(buffer + start + i, values[i], mask=condition)
 
 
 @triton.jit
@@ -61,15 +82,17 @@ translate = Dialect(
         "where": _where,
         "sqrt": _sqrt,
         "exp": _exp,
+        "magnitude": _magnitude,
         "load": _load,
         "store": _store,
         "cast": _cast,
         "to_int32": _to_int32,
         "to_bits": _to_bits,
         "from_bits": _from_bits,
-        **dict.fromkeys(("Any", "Buffer", "Value"), Value),
+        **dict.fromkeys(("Buffer", "Formula", "Value"), Value),
         "tl": tl,  # the interpreter looks for it among a function's globals
     },
     triton.jit,
-    tl.constexpr,
+    # The interpreter cannot compute with a constexpr on the left of a tensor.
+    (lambda number: number) if triton.knobs.runtime.interpret else tl.constexpr,
 )

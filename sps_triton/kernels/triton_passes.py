@@ -8,25 +8,20 @@ Alignment is read off the addresses themselves, so the hint given to the compile
 import triton
 import triton.language as tl
 
-from ..rules import elementwise, rounding, slots
-from . import table
+from ..formulas import records, rounding
+from . import chunks, table
 from .triton_dialect import Value, translate
 
-gradient_coefficients = translate(elementwise.gradient_coefficients)
-update_coefficients = translate(elementwise.update_coefficients)
-precondition = translate(elementwise.precondition)
-measure = translate(elementwise.measure)
-weigh = translate(elementwise.weigh)
-advance = translate(elementwise.advance)
-narrow = translate(elementwise.narrow)
+before_reduce = translate(chunks.before_reduce)
+before_update = translate(chunks.before_update)
+weigh = translate(chunks.weigh)
+narrow = translate(rounding.narrow)
 noise_key = translate(rounding.noise_key)
 
 X_ADDRESS, D_ADDRESS, V_ADDRESS, SIZE, GROUP, COPIES, SEED, ROW_WIDTH = map(
     tl.constexpr, range(table.ROW_WIDTH + 1)
 )
-STEP = tl.constexpr(slots.STEP)
-SKIP_RUN = tl.constexpr(slots.SKIP_RUN)
-PARTIAL_WIDTH = tl.constexpr(slots.PARTIAL_WIDTH)
+PARTIAL_WIDTH = tl.constexpr(records.PARTIAL_WIDTH)
 
 # Each element of a masked tile has its own 64-bit addresses, so a wider one spills.
 TILE = tl.constexpr(256)
@@ -86,22 +81,24 @@ def _measure_tile(
     start: Value,
     offsets: Value,
     mask: Value,
-    coefficients: Value,
+    scalars: Value,
+    TERMS: tl.constexpr,
     G: tl.constexpr,
     STATE: tl.constexpr,
     REAL: tl.constexpr,
-    READS_D: tl.constexpr,
-    ADAPTIVE: tl.constexpr,
+    STATES: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> Value:
     g = _read(_pointers(addresses[0], start, offsets, G, VECTOR), mask, REAL)
     d = g
     v = g
-    if READS_D:
+    if STATES > 0:
         d = _read(_pointers(addresses[1], start, offsets, STATE, VECTOR), mask, REAL)
-    if ADAPTIVE:
+    if STATES > 1:
         v = _read(_pointers(addresses[2], start, offsets, STATE, VECTOR), mask, REAL)
-    return measure(g, d, v, coefficients, ADAPTIVE)
+    g *= scalars[0]
+    norm, inner = TERMS(g, d, v, scalars[1])
+    return norm, inner, g * g
 
 
 @triton.jit
@@ -112,8 +109,7 @@ def _locate(
     gradients_ptr: Value,
     G: tl.constexpr,
     STATE: tl.constexpr,
-    READS_D: tl.constexpr,
-    ADAPTIVE: tl.constexpr,
+    STATES: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> Value:
     """The program's row and chunk, the addresses of g, d and v, g's head, and whether d and v share it."""
@@ -123,9 +119,9 @@ def _locate(
     addresses = (tl.load(gradients_ptr + row), tl.load(row_ptr + D_ADDRESS), tl.load(row_ptr + V_ADDRESS))
     head = _head(addresses[0], G, VECTOR)
     aligned = head >= 0
-    if READS_D:
+    if STATES > 0:
         aligned &= _head(addresses[1], STATE, VECTOR) == head
-    if ADAPTIVE:
+    if STATES > 1:
         aligned &= _head(addresses[2], STATE, VECTOR) == head
     return row_ptr, part, addresses, head, aligned
 
@@ -139,21 +135,24 @@ def reduce_kernel(
     tracker_ptr: Value,
     partials_ptr: Value,
     chunk: Value,
+    TERMS: tl.constexpr,
     G: tl.constexpr,
     STATE: tl.constexpr,
     REAL: tl.constexpr,
-    READS_D: tl.constexpr,
-    ADAPTIVE: tl.constexpr,
+    STATES: tl.constexpr,
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
+    PREPARE: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ) -> None:
     """Write one row of partial sums for each chunk. There are no atomics, so the result is repeatable."""
     row_ptr, part, addresses, head, aligned = _locate(
-        tl.program_id(0), work_ptr, rows_ptr, gradients_ptr, G, STATE, READS_D, ADAPTIVE, VECTOR
+        tl.program_id(0), work_ptr, rows_ptr, gradients_ptr, G, STATE, STATES, VECTOR
     )
     start, before, body, loose = _split(tl.load(row_ptr + SIZE), part, chunk, head, aligned, BLOCK)
     group = tl.load(row_ptr + GROUP)
-    coefficients = gradient_coefficients(settings_ptr, group, tl.load(tracker_ptr + STEP) + 1, REAL)
+    factor, options, move, t = before_reduce(settings_ptr, tracker_ptr, group, REAL)
+    scalars = (factor, PREPARE(options, move, t, REAL))
 
     norms = tl.zeros([BLOCK // VECTOR], REAL)
     inners = tl.zeros([BLOCK // VECTOR], REAL)
@@ -161,8 +160,8 @@ def reduce_kernel(
     done = 0
     while done < body:
         a, b, c = _measure_tile(
-            addresses, start + before + done, tl.arange(0, BLOCK), None, coefficients,
-            G, STATE, REAL, READS_D, ADAPTIVE, VECTOR,
+            addresses, start + before + done, tl.arange(0, BLOCK), None, scalars, TERMS,
+            G, STATE, REAL, STATES, VECTOR,
         )  # fmt: skip
         # A vector lies in one thread, so folding it costs no traffic and saves registers.
         norms += tl.sum(tl.reshape(a, [BLOCK // VECTOR, VECTOR]), 1)
@@ -181,7 +180,7 @@ def reduce_kernel(
         while done < loose:
             offsets, mask = _loose_tile(done, before, body, loose)
             p, q, r = _measure_tile(
-                addresses, start, offsets, mask, coefficients, G, STATE, REAL, READS_D, ADAPTIVE, 1
+                addresses, start, offsets, mask, scalars, TERMS, G, STATE, REAL, STATES, 1
             )
             loose_norms += p
             loose_inners += q
@@ -191,8 +190,6 @@ def reduce_kernel(
         inner += tl.sum(loose_inners)
         square += tl.sum(loose_squares)
 
-    if not READS_D:
-        inner = tl.zeros([], REAL)
     row = weigh(
         norm.to(tl.float64), inner.to(tl.float64), square.to(tl.float64), (body + loose).to(tl.float64),
         tl.load(row_ptr + COPIES).to(tl.float64), settings_ptr, group,
@@ -215,8 +212,8 @@ def _update_tile(
     REAL: tl.constexpr,
     X_STORAGE: tl.constexpr,
     STATE_STORAGE: tl.constexpr,
-    MOMENTUM: tl.constexpr,
-    ADAPTIVE: tl.constexpr,
+    STATES: tl.constexpr,
+    UPDATE: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
     x_ptrs = _pointers(x_address, start, offsets, X, VECTOR)
@@ -226,19 +223,18 @@ def _update_tile(
     x = _read(x_ptrs, mask, REAL)
     d = g
     v = g
-    if MOMENTUM:
+    if STATES > 0:
         d = _read(d_ptrs, mask, REAL)
-    if ADAPTIVE:
+    if STATES > 1:
         v = _read(v_ptrs, mask, REAL)
 
-    g, direction, v = precondition(g, v, scalars[0], ADAPTIVE)
-    x, d = advance(x, d, direction, scalars[1], MOMENTUM)
+    x, d, v = UPDATE(x, g * scalars[0], d, v, scalars[1])
     x, d, v = narrow(x, d, v, (start + scalars[2]).to(tl.int32) + offsets, X_STORAGE, STATE_STORAGE)
 
     _write(x_ptrs, x, mask, X)
-    if MOMENTUM:
+    if STATES > 0:
         _write(d_ptrs, d, mask, STATE)
-    if ADAPTIVE:
+    if STATES > 1:
         _write(v_ptrs, v, mask, STATE)
 
 
@@ -256,34 +252,31 @@ def update_kernel(
     REAL: tl.constexpr,
     X_STORAGE: tl.constexpr,
     STATE_STORAGE: tl.constexpr,
-    MOMENTUM: tl.constexpr,
-    ADAPTIVE: tl.constexpr,
+    STATES: tl.constexpr,
+    UPDATE: tl.constexpr,
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
+    PREPARE: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ) -> None:
     """Apply the step size in the tracker in place, unless the step was skipped."""
     # Backwards, so that it starts with what the reduce has left in the cache.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     row_ptr, part, addresses, head, aligned = _locate(
-        program, work_ptr, rows_ptr, gradients_ptr, G, STATE, MOMENTUM, ADAPTIVE, VECTOR
+        program, work_ptr, rows_ptr, gradients_ptr, G, STATE, STATES, VECTOR
     )
     x_address = tl.load(row_ptr + X_ADDRESS)
     aligned &= _head(x_address, X, VECTOR) == head
-    size = tl.where(tl.load(tracker_ptr + SKIP_RUN) == 0, tl.load(row_ptr + SIZE), 0)
+    factor, options, move, t = before_update(settings_ptr, tracker_ptr, tl.load(row_ptr + GROUP), REAL)
+    scalars = (factor, PREPARE(options, move, t, REAL), noise_key(t, tl.load(row_ptr + SEED).to(tl.int32)))
+    size = tl.where(move.skip_run == 0, tl.load(row_ptr + SIZE), 0)
     start, before, body, loose = _split(size, part, chunk, head, aligned, BLOCK)
-    group = tl.load(row_ptr + GROUP)
-    t = tl.load(tracker_ptr + STEP)
-    scalars = (
-        gradient_coefficients(settings_ptr, group, t, REAL),
-        update_coefficients(settings_ptr, tracker_ptr, group, t, REAL),
-        noise_key(t, tl.load(row_ptr + SEED).to(tl.int32)),
-    )
 
     done = 0
     while done < body:
         _update_tile(
             x_address, addresses, start + before + done, tl.arange(0, BLOCK), None, scalars,
-            X, G, STATE, REAL, X_STORAGE, STATE_STORAGE, MOMENTUM, ADAPTIVE, VECTOR,
+            X, G, STATE, REAL, X_STORAGE, STATE_STORAGE, STATES, UPDATE, VECTOR,
         )  # fmt: skip
         done += BLOCK
     done = 0
@@ -291,6 +284,6 @@ def update_kernel(
         offsets, mask = _loose_tile(done, before, body, loose)
         _update_tile(
             x_address, addresses, start, offsets, mask, scalars,
-            X, G, STATE, REAL, X_STORAGE, STATE_STORAGE, MOMENTUM, ADAPTIVE, 1,
+            X, G, STATE, REAL, X_STORAGE, STATE_STORAGE, STATES, UPDATE, 1,
         )  # fmt: skip
         done += TILE

@@ -3,13 +3,14 @@
 import triton
 import triton.language as tl
 
-from ..rules import slots, step_size
+from ..formulas import records
+from ..rules import stage
 from .triton_dialect import Value, translate
 
-add_losses = translate(step_size.add_losses)
-decide = translate(step_size.decide)
+add_losses = translate(stage.add_losses)
+decide = translate(stage.decide)
 
-PARTIAL_WIDTH = tl.constexpr(slots.PARTIAL_WIDTH)
+PARTIAL_WIDTH = tl.constexpr(records.PARTIAL_WIDTH)
 
 
 @triton.jit(do_not_specialize=["rows", "count"])
@@ -24,6 +25,10 @@ def step_size_kernel(
     tracker_ptr: Value,
     COLLECT: tl.constexpr,
     DECIDE: tl.constexpr,
+    CHOOSE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    NORMALISED: tl.constexpr,
+    LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """Add up this rank's sums, and turn the global ones into a step size.
@@ -42,4 +47,4 @@ def step_size_kernel(
         add_losses(sums_ptr, losses_ptr, targets_ptr, count, settings_ptr)
         tl.debug_barrier()  # other threads wrote the sums that `decide` reads
     if DECIDE:
-        decide(sums_ptr, settings_ptr, tracker_ptr)
+        decide(sums_ptr, settings_ptr, tracker_ptr, CHOOSE, WIDTH, NORMALISED)

@@ -1,7 +1,6 @@
 """Reaching the optimizer through whatever wraps it."""
 
-from typing import Any
-
+from ..engine.tracker import Stats
 from ..engine.window import Scalar
 from .base import PolyakOptimizer
 
@@ -10,7 +9,7 @@ _WRAPPED = ("optimizer", "optim")
 _DEPTH = 8
 
 
-def find_optimizer(obj: Any) -> PolyakOptimizer | None:
+def find_optimizer(obj: object) -> PolyakOptimizer | None:
     """The Polyak optimizer that `obj` is or wraps, if there is one."""
     for _ in range(_DEPTH):
         if obj is None or isinstance(obj, PolyakOptimizer):
@@ -19,7 +18,7 @@ def find_optimizer(obj: Any) -> PolyakOptimizer | None:
     return None
 
 
-def _require(obj: Any) -> PolyakOptimizer:
+def _require(obj: object) -> PolyakOptimizer:
     optimizer = find_optimizer(obj)
     if optimizer is None:
         raise TypeError(
@@ -29,7 +28,7 @@ def _require(obj: Any) -> PolyakOptimizer:
     return optimizer
 
 
-def set_target(obj: Any, value: Scalar) -> None:
+def set_target(obj: object, value: Scalar) -> None:
     """Give the next backward its own target, in the units of the loss that is given to it.
 
     `obj` is the optimizer or anything that wraps it. The value serves once.
@@ -37,10 +36,10 @@ def set_target(obj: Any, value: Scalar) -> None:
     _require(obj).window.set_next_target(value)
 
 
-def stats(obj: Any) -> dict[str, float]:
+def stats(obj: object) -> Stats:
     """The counts of accepted and skipped steps, and the figures of the last accepted one.
 
-    The keys are `step`, `skipped`, `step_size`, `loss`, `target`, `gap` and `grad_norm`; all describe the
-    global batch. This waits for the device, but for no other rank.
+    The keys are `step`, `skipped`, `step_size`, `bound`, `fresh`, `loss`, `target`, `gap` and `grad_norm`;
+    all describe the global batch. This waits for the device, but for no other rank.
     """
     return _require(obj).tracker.stats()

@@ -19,8 +19,9 @@ class PolyakOptimizer(Engine):
     Args:
         lr: multiplies the step, for each group, so that a scheduler gives it a shape. Leave it at 1.
         target: the loss within reach on a batch: a number, a `Teacher` or a `Column`.
-        safeguard: track how much of the gap to the target is within reach. False is the published rule.
-        warmup_steps: the length of a linear ramp on the step: by default 5 with the safeguard, else 0.
+        safeguard: keep the step within bounds that are set in weight space. False is the published rule.
+        fresh: whether the weights are untrained. By default that is read from the weights themselves.
+        warmup_steps: the length of a linear ramp on the step, in place of the rule's own.
         max_step: a cap on the step size before `lr`.
         weight_decay: decoupled, for each group, on AdamW's scale.
         state_dtype: by default bfloat16 for bfloat16 weights, and otherwise at least float32.
@@ -121,7 +122,9 @@ class PolyakOptimizer(Engine):
                 replicas = [i for i, p in enumerate(trained) if sharding.presumed_replica(p, ranks)]
                 presumed = {i: sharding.mesh_groups(trained[i]) for i in replicas}
             grad_scale = 1.0 if window.grad_scale is None else window.grad_scale
-            self.take_step(shards, ranks, grad_scale=grad_scale, presumed=presumed)
+            self.take_step(
+                shards, ranks, grad_scale=grad_scale, nan_skips=loss is not None, presumed=presumed
+            )
         finally:
             if loss is not None:
                 window.forget_losses()

@@ -1,26 +1,21 @@
 """FUVAL (Garrigos, Gower and Schaipp, arXiv 2307.14528): a Polyak step that learns each sample's target."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT, StateDict
 
-from ..engine.options import BatchTarget
-from ..rules import slots
+from ..backends.interface import Shards
+from ..backends.torch_backend import readable
+from ..directions import sgd
+from ..engine.options import BatchTarget, Options
+from ..engine.window import Scalar
+from ..formulas.records import read_move, read_run
+from ..rules import fuval
+from ..sharding import Ranks
 from .base import PolyakOptimizer
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-    from torch.optim.optimizer import ParamsT
-    from typing_extensions import Unpack
-
-    from ..backends.interface import Shards
-    from ..engine.options import Options
-    from ..engine.window import Scalar
-    from ..sharding import Ranks
 
 
 class FUVAL(PolyakOptimizer):
@@ -37,6 +32,8 @@ class FUVAL(PolyakOptimizer):
         max_step: λc. The rest are those of `PolyakOptimizer`, but there is no safeguard.
     """
 
+    RULE = UNGUARDED = fuval.RULE
+    DIRECTION = sgd.DIRECTION
     OWN_OPTIONS = (*PolyakOptimizer.OWN_OPTIONS, "num_samples", "weight_step", "target_step")
 
     def __init__(
@@ -63,6 +60,7 @@ class FUVAL(PolyakOptimizer):
     def _start(self) -> None:
         super()._start()
         self._index: Tensor | None = None
+        self._written: object = None
 
     def step(  # type: ignore[override]
         self,
@@ -111,16 +109,26 @@ class FUVAL(PolyakOptimizer):
             weights = torch.zeros_like(targets).index_add_(0, rows, share)
             ranks.add_up(weights)
             mean, batch, drawn = weights @ targets, slice(None), weights > 0
-        delta = self.target_step
-        rule: dict[int, Scalar] = {slots.SLACK: delta, slots.DAMPING: delta / self.weight_step}
-        super().take_step(shards, ranks, rule={**rule, slots.TARGET: mean}, **how)
-        targets[batch] += self.tracker.buffer[slots.TARGET_CHANGE] * drawn
+        tracker, options = (
+            self.tracker,
+            {"slack": self.target_step, "damping": self.target_step / self.weight_step},
+        )
+        tracker.follow(self.param_groups)
+        if self._written != (options, tracker.loads):
+            tracker.replace(tracker.values() | options)
+            self._written = options, tracker.loads
+        super().take_step(shards, ranks, target=mean, **how)
+        scalars = readable(tracker.buffer)
+        warmup_steps = self.param_groups[0]["warmup_steps"] or 0
+        targets[batch] += (
+            fuval.target_change(read_move(scalars), read_run(scalars), warmup_steps, **options) * drawn
+        )
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """That of `PolyakOptimizer`, and `sample_targets`."""
         return {**super().state_dict(), "sample_targets": self.sample_targets}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         self.tracker.check(state_dict["param_groups"][0])
         saved = state_dict.get("sample_targets")
         if not isinstance(saved, Tensor) or saved.shape != self.sample_targets.shape:

@@ -1,21 +1,17 @@
 """SPS, SPS-IMA and SPS-Adam (Gower et al., arXiv 2504.01898).
 
 f is the loss, ℓ its target and g the gradient. The formulas here are the published ones, which
-`safeguard=False` runs; the default is in `rules.tracked`.
+`safeguard=False` runs; the default is in `rules.default`.
 """
 
-from __future__ import annotations
+from typing import Literal, Unpack
 
-from typing import TYPE_CHECKING, Literal
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
+from ..directions import adam, ima, sgd
+from ..engine.options import Options
 from .base import PolyakOptimizer
-
-if TYPE_CHECKING:
-    from torch import Tensor
-    from torch.optim.optimizer import ParamsT
-    from typing_extensions import Unpack
-
-    from ..engine.options import Options
 
 
 class SPS(PolyakOptimizer):
@@ -25,6 +21,8 @@ class SPS(PolyakOptimizer):
 
     The arguments are those of `PolyakOptimizer`.
     """
+
+    DIRECTION = sgd.DIRECTION
 
     def __init__(self, params: ParamsT, lr: float | Tensor = 1.0, **options: Unpack[Options]) -> None:
         super().__init__(params, lr, {}, **options)
@@ -39,7 +37,7 @@ class SPSIMA(PolyakOptimizer):
         momentum: 1 − α, or "average" for α = 1/(1 + t). The rest are those of `PolyakOptimizer`.
     """
 
-    STATE_KEYS = ("exp_avg",)
+    DIRECTION = ima.DIRECTION
 
     def __init__(
         self,
@@ -62,7 +60,7 @@ class SPSAdam(PolyakOptimizer):
         eps: ε. The rest are those of `PolyakOptimizer`.
     """
 
-    STATE_KEYS = ("exp_avg", "exp_avg_sq")
+    DIRECTION = adam.DIRECTION
 
     def __init__(
         self,

@@ -84,7 +84,7 @@ def test_any_layout(place, rule):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_torch_backend_with_scalars_that_stay_tensors_as_on_a_card(monkeypatch, rule, dtype):
-    monkeypatch.setattr(torch_backend, "_readable", lambda buffer: buffer)
+    monkeypatch.setattr(torch_backend, "readable", lambda buffer: buffer)
     params = parameters((5,), (70000,), dtype=dtype)
     optimizer, reference = with_reference(rule, params, "torch", warmup_steps=0, weight_decay=0.1)
     run(optimizer, reference, steps=2, loss=900.0)
@@ -103,6 +103,8 @@ def test_the_published_step_by_hand(place):
         "step": 1,
         "skipped": 0,
         "step_size": 0.4,
+        "bound": "polyak",
+        "fresh": False,
         "loss": 12.5,
         "target": 2.5,
         "gap": 10,
@@ -111,9 +113,10 @@ def test_the_published_step_by_hand(place):
     assert stats(optimizer) == pytest.approx(expected)
 
 
-def test_the_tracked_rule_over_a_rough_loss_curve(place):
+@pytest.mark.parametrize("fresh", [True, False])
+def test_the_default_rule_over_a_rough_loss_curve(place, fresh):
     params = parameters((9,), dtype=torch.float64, device=place.device)
-    optimizer, reference = with_reference(SPSIMA, params, place.backend, warmup_steps=5)
+    optimizer, reference = with_reference(SPSIMA, params, place.backend, fresh=fresh)
     curve = [4 / math.sqrt(t) for t in range(1, 16)] + [4000.0, 1.0, -300.0, 0.9, 0.0, -1.0, -2.0, 3.0]
     curve += [1e9 / t for t in range(50, 62)]  # a jump that lasts
     for loss in curve:

@@ -93,3 +93,27 @@ def test_a_backend_that_cannot_reach_the_tensors_is_refused():
     params[0].grad = torch.empty_like(params[0])
     with pytest.raises(ValueError, match='use backend="auto"'):
         SPS(params, backend="numba").step(loss=1.0)
+
+
+class Doubled(torch.Tensor):
+    """Has real memory, and means twice what that holds."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        with torch._C._DisableTorchDispatch():
+            plain = [2 * a.as_subclass(torch.Tensor) if isinstance(a, cls) else a for a in args]
+        return func(*plain, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    "disguise", [lambda g: torch._neg_view(-g), lambda g: torch.Tensor._make_subclass(Doubled, g / 2)]
+)
+def test_a_gradient_that_means_more_than_its_bytes_is_honoured(place, disguise):
+    (p,) = parameters((40,), device=place.device)
+    optimizer, reference = with_reference(SPSAdam, [p], place.backend, warmup_steps=0)
+    for disguised in (False, True, False):
+        give_gradients([p])
+        reference.step([p.grad], 5.0)
+        p.grad = disguise(p.grad) if disguised else p.grad
+        optimizer.step(loss=5.0)
+    assert_follows(optimizer, reference)

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sps_triton import SPSAdam, stats
 from tests.launch import on_ranks
-from tests.problems import batches, loss_of, network, weights
+from tests.problems import assert_same_stats, batches, loss_of, network, weights
 
 # The steps of each rank in each epoch. One rank misses even the run's first step.
 EPOCHS = [(0, 3, 2), (2, 1, 3), (2, 2, 2)]
@@ -71,4 +71,4 @@ def test_uneven_inputs_match_one_process_and_the_replicas_stay_equal(results, di
     for result in results:
         assert torch.equal(result[divide, split][0], results[0][divide, split][0])
         torch.testing.assert_close(result[divide, split][0], weights(model), rtol=0, atol=1e-5)
-        assert result[divide, split][1] == pytest.approx(stats(each[0]), rel=1e-4)
+        assert_same_stats(result[divide, split][1], stats(each[0]), rel=1e-4)

@@ -76,8 +76,11 @@ def compile_all():
         for case in EVERYWHERE + ON_SM_90 * (target == "sm_90"):
             params = parameters((5000,), dtype=case[1])
             give_gradients(params)
-            case[0](params, state_dtype=case[2], safeguard=case not in PUBLISHED).step(loss=torch.tensor(1.0))
-            TritonScalars().decide(*[torch.zeros(32, dtype=torch.float64)] * 3)
+            optimizer = case[0](params, state_dtype=case[2], safeguard=case not in PUBLISHED)
+            optimizer.step(loss=torch.tensor(1.0))
+            TritonScalars(optimizer.tracker.rule, optimizer.DIRECTION.normalised).decide(
+                *[torch.zeros(32, dtype=torch.float64)] * 3
+            )
             results[target, case] = [(kernel.name, code_of(kernel, target)) for kernel in compiled]
             compiled.clear()
     return results

@@ -8,6 +8,7 @@ from numba.core import caching
 
 from sps_triton import SPSAdam
 from sps_triton.backends import numba_backend
+from sps_triton.directions import adam, ima
 from sps_triton.kernels.numba_passes import compile_passes
 from sps_triton.kernels.table import Signature
 from tests.problems import assert_follows, give_gradients, parameters, step_both, with_reference
@@ -42,7 +43,7 @@ def test_the_loops_need_no_cache_and_are_vectorised_in_narrow_lanes(uncached, dt
     assert len(uncached) == 2
     for loop in uncached:
         (code,) = loop.inspect_llvm().values()
-        blocks = [block for block in code.split("\n\n") if re.search(r"call .*llvm\.sqrt\.\w*v\d+f32", block)]
+        blocks = [block for block in code.split("\n\n") if re.search(r"llvm\.(sqrt|fabs)\.\w*v\d+f32", block)]
         assert blocks
         # In Numba, `1 - share` is a float64 and any sum of integers an int64, at half the speed.
         assert not [block for block in blocks if re.search(r"x (double|i64)>", block)]
@@ -51,11 +52,11 @@ def test_the_loops_need_no_cache_and_are_vectorised_in_narrow_lanes(uncached, dt
 def test_each_variant_is_cached_under_its_own_name():
     variants = [
         compile_passes(
-            Signature(x=dtype, g=dtype, state=dtype, momentum=True, adaptive=adaptive, inner=False),
+            Signature(x=dtype, g=dtype, state=dtype, direction=direction, exact=False),
             parallel=parallel,
         )
         for dtype in (torch.float32, torch.bfloat16)
-        for adaptive in (True, False)
+        for direction in (ima.DIRECTION, adam.DIRECTION)
         for parallel in (True, False)
     ]
     assert len({loop.py_func.__qualname__ for loops in variants for loop in loops}) == 16

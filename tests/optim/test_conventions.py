@@ -117,8 +117,7 @@ def test_a_tensor_is_as_good_an_lr_as_a_number(kind, shape):
 
 
 @pytest.mark.parametrize("kind", [KINDS["SPSAdam"], KINDS["AdamW"]], ids=["SPSAdam", "AdamW"])
-def test_tensors_are_as_good_betas_as_numbers(kind, request):
-    request.applymarker(pytest.mark.xfail(kind is SPSAdam, reason="it takes only numbers", raises=ValueError))
+def test_tensors_are_as_good_betas_as_numbers(kind):
     tensors = started(kind, betas=(torch.tensor(0.75), torch.tensor([[0.875]])))
     torch.testing.assert_close(weights(tensors[0]), weights(started(kind, betas=(0.75, 0.875))[0]))
 
@@ -246,8 +245,7 @@ def test_each_hook_of_a_step_runs_once_and_in_order(kind):
     assert calls == [0, 1, 2, 3] * 2
 
 
-def test_hooks_can_add_to_the_saved_state(kind, request):
-    request.applymarker(pytest.mark.xfail(kind is not KINDS["AdamW"], reason="loading drops such keys"))
+def test_hooks_can_add_to_the_saved_state(kind):
     (model, optimizer), seen = started(kind), []
     optimizer.register_state_dict_pre_hook(lambda opt: opt.state.update(before=1))
     optimizer.register_state_dict_post_hook(lambda _, state: seen.append(copy.deepcopy(state)))

@@ -35,49 +35,64 @@ def test_a_run_that_does_not_learn_is_reported_once(device, loss, options, told)
     assert told in report
 
 
-def test_a_loss_that_never_changes_is_reported(device):
-    (report,) = reports(device, [1.0] * 60)
-    assert "the same loss" in report
-
-
-def test_a_loss_that_jumps_is_not(device):
-    # The eighth high loss starts the history again, at a step after which the optimizer looks.
-    assert not reports(device, [1 / t + 50 * (t > 42) for t in range(1, 70)])
-
-
 def test_a_run_with_a_few_overflows_is_not(device):
     assert not reports(device, [math.inf] * 20 + [1 / t for t in range(1, 120)])
 
 
-def noise(steps, seed):
-    return (0.05 * torch.randn(steps, generator=torch.Generator().manual_seed(seed))).tolist()
+@pytest.mark.parametrize("fresh", [False, True])
+def test_a_loss_without_a_value_is_reported_where_it_slows_the_run(device, fresh):
+    assert ["surrogate" in report for report in reports(device, [0.0] * 50, fresh=fresh)] == [True] * (
+        not fresh
+    )
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_a_loss_that_scatters_around_zero_is_refused(device, seed):
-    with pytest.raises(RuntimeError, match="policy-gradient surrogate"):
-        reports(device, noise(90, seed))
-    assert not reports(device, noise(90, seed), target=-1.0)
+def said(rates, steps=60):
+    """The warnings of a run whose groups have the rates that `rates` gives for each step."""
+    optimizer = SPS([{"params": parameters((4,))} for _ in rates(0)])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for t in range(steps):
+            for group, lr in zip(optimizer.param_groups, rates(t), strict=True):
+                group["lr"] = lr
+                give_gradients(group["params"])
+            optimizer.step(loss=1.0)
+    return [str(warning.message) for warning in caught]
 
 
-@pytest.mark.parametrize("slope", [0.003, 0.005, 0.02])
-def test_a_noisy_loss_that_falls_through_zero_is_not(device, slope):
-    assert not reports(device, [slope * (120 - 2 * t) + each for t, each in enumerate(noise(120, 0))])
+@pytest.mark.parametrize(
+    "rates",
+    [
+        lambda t: [3e-4 * min(1, t / 20)],
+        lambda t: [1.0 if t < 1 else 3e-4],
+        lambda t: [1.0 if t < 15 else 3e-4 * (1 - t / 100)],
+        lambda t: [1.0, 3e-4],
+        lambda t: [1.0, 0.0, 1.0 if t < 15 else torch.tensor(3e-4)],
+    ],
+)
+def test_an_adam_rate_is_reported_early_however_it_is_given(rates):
+    (report,) = said(rates)
+    assert "Adam learning rate" in report
 
 
-@pytest.mark.parametrize("wild", [{20}, {20, 40}, set(range(100, 130))])
-def test_wild_gradients_do_not_end_a_run(wild):
+@pytest.mark.parametrize(
+    "rates",
+    [
+        lambda t: [t / 20_000],
+        lambda t: [0.1 ** (t // 40)],
+        lambda t: [(1 + math.cos(math.pi * t / 200)) / 2],
+        lambda t: [0.65**layer for layer in range(24)],
+        lambda t: [1.0, 16.0, 0.0],
+    ],
+)
+def test_a_schedule_that_passes_through_small_rates_is_not(rates):
+    assert not said(rates, steps=200)
+
+
+def test_one_cycle_with_an_adam_peak_is_refused_before_the_first_step():
     (weight,) = parameters((4,))
     optimizer = SPS([weight])
-    for step in range(1, 131):
-        weight.grad = torch.full_like(weight, 1e6 if step in wild else 1.0)
-        optimizer.step(loss=1 / step)
-    assert stats(optimizer)["step"] == 130
-
-
-@pytest.mark.parametrize("start", [25, 30, 35, 40])
-def test_an_unstable_spell_around_zero_is_not_taken_for_a_surrogate(start):
-    losses = [
-        -0.3 + 1.5 * math.sin(math.pi * (t - start) / 20) * (start < t < start + 20) for t in range(100)
-    ]
-    assert not reports("cpu", [loss + 2 * each for loss, each in zip(losses, noise(100, 0), strict=True)])
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=1e-3, total_steps=9, cycle_momentum=False)
+    give_gradients([weight])
+    with pytest.raises(ValueError, match=r"max_lr=0\.001 looks like an Adam"):
+        optimizer.step(loss=1.0)
+    assert stats(optimizer)["step"] == 0

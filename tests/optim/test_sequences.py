@@ -29,6 +29,7 @@ class Run:
 
     def step(self, _, loss=2.0):
         self.optimizer.zero_grad()
+        self.reference.params = listed(self.optimizer)
         give_gradients([p for p in listed(self.optimizer) if p.requires_grad])
         step_both(self.optimizer, self.reference, loss)
 
@@ -37,7 +38,7 @@ class Run:
 
     def reload(self, _):
         old = [tensor for state in self.optimizer.state.values() for tensor in state.values()]
-        self.optimizer.load_state_dict(self.optimizer.state_dict())
+        self.optimizer.load_state_dict(copy.deepcopy(self.optimizer.state_dict()))
         self.abandon(old)
 
     def add_group(self, _):

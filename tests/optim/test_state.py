@@ -129,3 +129,28 @@ def test_a_step_at_lr_zero_with_no_loss_only_makes_the_state():
     optimizer.step()
     assert list(optimizer.state[params[0]]) == ["exp_avg", "exp_avg_sq"]
     assert not any(stats(optimizer).values())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_load_takes_the_saved_tensors_and_makes_no_copy(dtype):
+    model = network(dtype=dtype)
+    optimizer = SPSAdam(model.parameters(), state_dtype=torch.float32)
+    train(model, optimizer, batches(1, dtype=dtype))
+    state, resumed = saved(optimizer.state_dict()), SPSAdam(model.parameters())
+    resumed.load_state_dict(state)
+    addresses = [
+        [t.data_ptr() for each in s.values() for t in each.values()] for s in (state["state"], resumed.state)
+    ]
+    assert addresses[0] == addresses[1]
+
+
+def test_a_load_keeps_what_a_wrapper_put_into_the_state(rule):
+    model = network()
+    optimizer, weight = rule(model.parameters()), model[0].weight
+    optimizer.state[weight]["slow"], optimizer.state["counter"] = torch.ones(2), {"k": 1}
+    for _ in range(2):  # before the optimizer's own state is made, and after
+        state, optimizer = saved(optimizer.state_dict()), rule(model.parameters())
+        optimizer.load_state_dict(state)
+        train(model, optimizer, batches(1))
+    assert optimizer.state["counter"] == {"k": 1}
+    assert set(optimizer.state[weight]) == {"slow", *optimizer.STATE_KEYS}

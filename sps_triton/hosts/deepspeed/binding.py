@@ -110,7 +110,11 @@ class Binding:
             copies.require_equal_values(topology)
             self._verified = True
         optimizer.take_step(
-            shards, topology.ranks, loss_share=topology.loss_share, grad_scale=self.scale.value
+            shards,
+            topology.ranks,
+            loss_share=topology.loss_share,
+            grad_scale=self.scale.value,
+            parts=topology.parts,
         )
         del shards  # so that the gradients are freed before the wrapper gathers the weights
 

@@ -1,6 +1,7 @@
 """How an engine spreads its model over the ranks: who holds copies of a parameter, and who sees the loss."""
 
 import zlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ...optim import PolyakOptimizer
-from ...sharding import Ranks
+from ...sharding import Groups, Part, Ranks
 from .host import Engine, ZeroParameter
 from .modes import REFUSALS, explain
 
@@ -68,12 +69,28 @@ class Topology:
         # One stage sees the loss, each of its tensor-parallel ranks the same one.
         self.loss_share = 1 / (self.tensor_ranks * (self.data_ranks if engine.gradient_average else 1))
 
-    def piece(self, parameter: Any, size: int, group: int, cut_over: ProcessGroup | None = None) -> Piece:
-        """This rank's `size` elements of a parameter that ZeRO cuts over the process group `cut_over`."""
+    def _holders(self, parameter: Any) -> int:
+        """The ranks that would have this same tensor without ZeRO."""
         expert = self._is_expert(parameter) and bool(self._experts)
         holders = dist.get_world_size(self._experts[parameter.group_name]) if expert else self.data_ranks
         holders *= 1 if self.is_split(parameter) else self.tensor_ranks
-        holders *= next((dist.get_world_size(ranks) for p, ranks in self.tied if p is parameter), 1)
+        return holders * next((dist.get_world_size(ranks) for p, ranks in self.tied if p is parameter), 1)
+
+    def parts(self) -> Iterator[Part]:
+        """The trained weights, for their survey."""
+        p: Any
+        for p in (p for p in self.groups if p.requires_grad):
+            split = self.tensor_ranks if self.is_split(p) else 1
+            groups: Groups = (self.tensor_group,) if self.tensor_group and split > 1 else ()
+            values, shape = p, p.shape
+            if hasattr(p, "ds_id"):
+                values, shape = p.ds_tensor[: held_by_stage_3(p)], p.ds_shape
+                groups += (p.ds_process_group,)
+            yield Part(values, shape, shape.numel() * split, groups, self._holders(p) * split)
+
+    def piece(self, parameter: Any, size: int, group: int, cut_over: ProcessGroup | None = None) -> Piece:
+        """This rank's `size` elements of a parameter that ZeRO cuts over the process group `cut_over`."""
+        holders = self._holders(parameter)
         parts, part = (1, 0) if cut_over is None else (dist.get_world_size(cut_over), dist.get_rank(cut_over))
         name = self.names.get(parameter, "")
         if holders % parts:

@@ -13,6 +13,14 @@ from ..registry import Host, Original
 from . import clipping
 
 HOST = Host("torch")
+FLAT = HOST.uses(
+    "FlatParameter",
+    "_shard_param_infos",
+    "_shapes",
+    "_params",
+    "_param_extensions",
+    why="They say what it holds.",
+)
 _FSDP = "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel"
 
 
@@ -24,14 +32,23 @@ _FSDP = "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataPara
 def _declare(original: Original[None], handle: Any, *args: Any, **kwargs: Any) -> None:
     """Runs once for each flat parameter, before its first forward."""
     original(handle, *args, **kwargs)
-    if PolyakOptimizer.live:
-        HOST.require()
     flat = getattr(handle, "flat_param", None)
+    if PolyakOptimizer.live:
+        FLAT.require(flat)
+    places = [_place(info) for info in getattr(flat, "_shard_param_infos", ())]
     # Under tensor parallelism a flat parameter mixes shards and replicas, which that same check refuses.
-    mixed = any(getattr(flat, "_param_extensions", ()))
-    if flat is not None and getattr(handle, "uses_sharded_strategy", False) and not mixed:
-        for parameter in [flat, *(getattr(flat, "_params", None) or ())]:
-            sharding.declare_split(parameter, handle.world_size)
+    if flat is not None and places and not any(flat._param_extensions):
+        groups = (handle.process_group,) * handle.uses_sharded_strategy
+        sharding.declare_split(flat, groups, list(zip(flat._shapes, places, strict=True)))
+        for parameter, shape in zip(flat._params or (), flat._shapes, strict=False):
+            sharding.declare_split(parameter, groups, [(shape, slice(None))])
+
+
+def _place(info: Any) -> slice:
+    """Where one of the model's tensors lies in this rank's shard."""
+    return (
+        slice(info.offset_in_shard, info.offset_in_shard + info.numel_in_shard) if info.in_shard else slice(0)
+    )
 
 
 @HOST.patch(f"{_FSDP}.clip_grad_norm_", why="It leaves our gradients alone.")

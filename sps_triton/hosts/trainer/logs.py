@@ -1,13 +1,13 @@
 """The step's figures in the Trainer's logs."""
 
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from ...optim import find_optimizer, stats
 from ..registry import Original
 from .host import TRAINER, WHERE, Trainer
 
-_LOGGED = ("grad_norm", "step_size", "target", "gap")
+_LOGGED = ("grad_norm", "step_size", "fresh", "target", "gap")
 _NORM = {
     "why": "The step computes the norm anyway.",
     "otherwise": "A step has one more pass over the gradient.",
@@ -44,7 +44,10 @@ def _callback() -> object:
         ) -> None:
             if "loss" in logs and "learning_rate" in logs and find_optimizer(given["optimizer"]):
                 figures = stats(given["optimizer"])
-                added = {name: figures[name] for name in _LOGGED}
+                # Reporters take only numbers, so the bound's name is in the key.
+                added = {name: float(cast(dict, figures)[name]) for name in _LOGGED} | {
+                    f"bound_{figures['bound']}": 1
+                }
                 if figures["skipped"]:
                     added["skipped_steps"] = figures["skipped"]
                 for entry in (logs, *state.log_history[-1:]):

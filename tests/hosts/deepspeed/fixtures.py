@@ -1,7 +1,7 @@
 """Checkpoints in each format that has been released, which must go on opening.
 
-After a change of format, add that one's with `python -m tests.hosts.deepspeed.fixtures`, on the oldest
-DeepSpeed so that all versions read them. Never write an earlier format's again.
+Before a change of format, add the present one's with `python -m tests.hosts.deepspeed.fixtures`.
+Never write an earlier format's again.
 """
 
 import shutil
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import sps_triton
-from sps_triton.engine.tracker import FORMAT
+from sps_triton.engine.formats import FORMAT
 from tests.hosts.deepspeed.rounds import launch
 from tests.hosts.deepspeed.runs import Case, engine_for, train, weights_of
 

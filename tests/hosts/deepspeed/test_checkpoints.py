@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from sps_triton.engine import tracker
+from sps_triton.engine import formats
 from tests.hosts.deepspeed import fixtures
 from tests.hosts.deepspeed.rounds import launch
 from tests.hosts.deepspeed.runs import (
@@ -47,14 +47,14 @@ FOREIGN = {
     **{f"newer-zero{stage}": (Case(stage), "update sps-triton") for stage in (2, 3)},
     "elastic-zero2": (Case(2, zero={"elastic_checkpoint": True}, extra=ADAMW), "by another optimizer"),
 }
-FIXTURES = [(f"format{n}", stage) for n in range(1, tracker.FORMAT + 1) for stage in fixtures.STAGES]
+FIXTURES = [(f"format{n}", stage) for n in range(1, formats.FORMAT) for stage in fixtures.STAGES]
 FOREIGN_UNIVERSAL = [name for name in FOREIGN if name not in ("AdamW-zero0", "elastic-zero2")]
 
 
 def save(name, case):
     """The weights that were saved, and the end of the run that went on."""
     engine = train(engine_for(case), case, range(SAVED_AT))
-    with mock.patch.object(tracker, "FORMAT", tracker.FORMAT + name.startswith("newer")):
+    with mock.patch.object(formats, "FORMAT", formats.FORMAT + name.startswith("newer")):
         engine.save_checkpoint(name, "saved")
     saved = weights_of(engine)
     return saved if name in FOREIGN and name not in CASES else (saved, finish(engine, case))

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import sps_triton
+from sps_triton.formulas.records import SUMS_WIDTH
 from sps_triton.hosts.deepspeed.layouts import partition
-from sps_triton.rules.slots import SUMS_WIDTH
 from sps_triton.sharding import Ranks
 from tests.hosts.deepspeed.rounds import launch
 from tests.hosts.deepspeed.runs import (

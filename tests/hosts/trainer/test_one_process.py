@@ -127,6 +127,9 @@ def test_the_figures_reach_tensorboard(tmp_path):
     for name in ("step_size", "target", "gap", "grad_norm"):
         values = [event.value for event in logged.Scalars(f"train/{name}")]
         assert values == pytest.approx([entry[name] for entry in run["history"]])
+    assert logged.Scalars("train/fresh")[-1].value == 1
+    bounds = [tag for tag in logged.Tags()["scalars"] if tag.startswith("train/bound_")]
+    assert sum(len(logged.Scalars(tag)) for tag in bounds) == len(run["history"])
 
 
 def test_an_adamw_script_runs_with_its_arguments_left_in():

@@ -4,8 +4,7 @@ Replicas, resumed runs and all backends therefore draw the same bits. Only the l
 count here, whatever width the backend gives it.
 """
 
-from .primitives import Value, from_bits, to_bits, to_int32, where
-from .scalars import magnitude
+from .primitives import Value, from_bits, magnitude, to_bits, to_int32, where
 
 # How a tensor is stored.
 WIDE, BFLOAT16, FLOAT16 = range(3)
@@ -39,3 +38,13 @@ def round_stochastically(value: Value, noise: Value, storage: Value) -> Value:
         # The noise can carry out of a NaN's mantissa.
         rounded = where(value == value, rounded, value)
     return rounded
+
+
+def narrow(x: Value, d: Value, v: Value, index: Value, x_storage: Value, state_storage: Value) -> Value:
+    """A weight and its state as their tensors can hold them. `index` includes the `noise_key`."""
+    if x_storage != WIDE or state_storage != WIDE:
+        noise = scramble(index)
+        x = round_stochastically(x, noise, x_storage)
+        d = round_stochastically(d, noise >> 16, state_storage)
+        v = round_stochastically(v, noise >> 16, state_storage)
+    return x, d, v

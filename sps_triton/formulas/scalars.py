@@ -11,10 +11,6 @@ def maximum(a: Value, b: Value) -> Value:
     return where(b > a, b, a)
 
 
-def magnitude(a: Value) -> Value:
-    return where(a < 0, -a, a)
-
-
 def ratio(a: Value, b: Value) -> Value:
     """a / b, and 0 where b is 0."""
     return where(b != 0, a / where(b != 0, b, 1.0), 0.0)
@@ -22,3 +18,8 @@ def ratio(a: Value, b: Value) -> Value:
 
 def finite(a: Value) -> Value:
     return a * 0.0 == 0
+
+
+def follow(mean: Value, value: Value, t: Value, memory: Value) -> Value:
+    """A running mean over about the last `memory` steps, of which `value` is the t-th."""
+    return mean + (value - mean) / minimum(t, memory)

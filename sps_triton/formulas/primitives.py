@@ -6,15 +6,18 @@ literals only.
 """
 
 import math
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
-Value: TypeAlias = Any
-"""A number or a block of numbers, in whichever form the backend holds it."""
+type Value = Any
+"""A number, a block of numbers or a tuple of them, in whichever form the backend holds it."""
 
-Buffer: TypeAlias = Any
+type Buffer = Any
 """A vector of scalars: a list, a tensor, an array or a pointer."""
+
+type Formula = Callable[..., Value]
 
 
 def where(condition: Value, a: Value, b: Value) -> Value:
@@ -31,17 +34,26 @@ def exp(a: Value) -> Value:
     return a.exp() if isinstance(a, torch.Tensor) else math.exp(a)
 
 
-def load(buffer: Buffer, index: Value) -> Value:
-    """One entry, as a float64 that a later `store` does not change."""
-    value = buffer[index]
-    return value.to(torch.float64, copy=True) if isinstance(value, torch.Tensor) else value
+def magnitude(a: Value) -> Value:
+    return abs(a)
 
 
-def store(buffer: Buffer, index: Value, value: Value) -> None:
-    buffer[index] = value
+def load(buffer: Buffer, start: Value, count: Value) -> Value:
+    """`count` entries, as a tuple of float64 numbers that a later `store` does not change."""
+    values = buffer[start : start + count]
+    return values.to(torch.float64, copy=True).unbind() if isinstance(values, torch.Tensor) else values
 
 
-def cast(a: Value, real: Any) -> Value:
+def store(buffer: Buffer, start: Value, values: Value, condition: Value) -> None:
+    """Write a tuple of numbers, if `condition` holds."""
+    if isinstance(buffer, torch.Tensor):
+        for i, value in enumerate(values, start):
+            buffer[i] = where(condition, value, buffer[i])
+    elif condition:
+        buffer[start : start + len(values)] = values
+
+
+def cast(a: Value, real: Value) -> Value:
     """`a` in the floating-point type `real`."""
     return a.to(real) if isinstance(a, torch.Tensor) else a
 
