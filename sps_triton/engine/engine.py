@@ -15,7 +15,7 @@ from ..backends.interface import Shards
 from ..directions.direction import Direction
 from ..kernels.table import capturing
 from ..rules import default, published
-from ..rules.rule import Rule
+from ..rules.rule import Rule, Weights
 from ..sharding import Group, Groups, Part, Ranks
 from . import loading, options
 from .options import BatchTarget, Options, ParamGroup
@@ -83,7 +83,8 @@ class Engine(Optimizer):
         self.window = Window()
         self.tracker = Tracker(self.name, self.RULE)
         self.stepper = Stepper(self.name, self.backend, self.DIRECTION, self.tracker)
-        self._surveyed_at = -1  # the tracker's `loads` then
+        self._weights: Weights | None = None
+        self._started_at = -1  # the tracker's `loads` when the rule last saw them
         self._unsurveyed: list[Tensor] = []
         self.sole_holder = False
         """Set by the adapter of a host that gives each rank's optimizer different parameters."""
@@ -214,17 +215,22 @@ class Engine(Optimizer):
         tracker, rule = self.tracker, self.RULE if self.param_groups[0]["safeguard"] else self.UNGUARDED
         if tracker.rule is not rule:
             tracker.replace(tracker.values(), rule)
-        # All ranks must come to the same answer, which they can only if they have the same parameters.
-        grown = not (parts or self.sole_holder) and any(map(_trains, self._unsurveyed))
-        if rule.start is None or (self._surveyed_at == tracker.loads and not grown):
+        if rule.start is None:
             return
-        trained = filter(_trains, self.parameters())
-        ours = (part for parameter in trained for part in sharding.parts(parameter, ranks, self.sole_holder))
-        found, values = survey(parts() if parts else ours, ranks, device), tracker.values()
-        found = found._replace(told=self.fresh, normalised=self.DIRECTION.normalised)
-        tracker.replace({**values, **rule.start(found, values)})
-        self._surveyed_at = tracker.loads
-        self._unsurveyed = list(filterfalse(_trains, self.parameters()))
+        # All ranks must survey together, so nothing that can happen on one alone may bring it about.
+        grown = not (parts or self.sole_holder) and any(map(_trains, self._unsurveyed))
+        if self._weights is None or grown:
+            trained = filter(_trains, self.parameters())
+            ours = (
+                part for parameter in trained for part in sharding.parts(parameter, ranks, self.sole_holder)
+            )
+            self._weights, self._started_at = survey(parts() if parts else ours, ranks, device), -1
+            self._unsurveyed = list(filterfalse(_trains, self.parameters()))
+        if self._started_at != tracker.loads:
+            values = tracker.values()
+            found = self._weights._replace(told=self.fresh, normalised=self.DIRECTION.normalised)
+            tracker.replace({**values, **rule.start(found, values)})
+            self._started_at = tracker.loads
 
     def scalar_device(self, shards: Shards) -> torch.device:
         """Where the step size of `shards` is computed."""

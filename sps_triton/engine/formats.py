@@ -1,11 +1,11 @@
 """Reads the scalars of a saved parameter group, in every format that has been released.
 
-Format 3 holds (name, value) pairs. They are a list, because torch.distributed.checkpoint would store each
-entry of a dict under a key of its own, and then could not read a checkpoint that has other names.
+Format 3 holds a flat list of "name=value" strings, padded to one length. torch.distributed.checkpoint loads
+only the keys and places that a new optimizer has too, so a dict or a shorter list would lose some.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..directions.direction import Options
 from ..formulas.scalars import ratio
@@ -13,10 +13,15 @@ from ..rules.default import FAR
 from .options import ParamGroup
 
 FORMAT = 3
+_PLACES = 32
 
 # Formats 1 and 2 hold a list of numbers, in this order. Format 1 lacks the last.
 _KEPT = ("step", "skipped", "zero_run", "peak_lr", "loss", "target", "grad_norm", "step_size", "mean_norm")
 _HISTORY = ("age", "jump", "now", "old", "fall", "rise", "lowest", "peak_loss", "peak_step")
+
+
+def entries(values: Mapping[str, float]) -> list[str]:
+    return [f"{name}={float(value)!r}" for name, value in values.items()] + [""] * (_PLACES - len(values))
 
 
 def scalars_of(group: Options, owner: str, names: Sequence[str]) -> dict[str, float]:
@@ -34,8 +39,10 @@ def scalars_of(group: Options, owner: str, names: Sequence[str]) -> dict[str, fl
         )
     try:
         if version in (1, 2):
-            return _from_list(group, [*saved, 0.0] if version == 1 else saved)
-        values = {name: float(value) for name, value in saved}
+            return _migrated(group)
+        if len(saved) < _PLACES:
+            raise ValueError
+        values = {name: float(value) for name, value in (str.split(entry, "=") for entry in saved if entry)}
         return values | {name: values[name] for name in names}
     except (TypeError, ValueError, KeyError):
         raise ValueError(f"This optimizer state is damaged: its tracker is {saved!r}.") from None
@@ -44,7 +51,7 @@ def scalars_of(group: Options, owner: str, names: Sequence[str]) -> dict[str, fl
 def upgrade_options(group: ParamGroup) -> None:
     """Format 2 raised the momentum for a quiet loss, and lengthened the step to match. Both are kept."""
     if group.get("format") == 2 and group["safeguard"]:
-        boost = _boost(dict(zip(_KEPT + _HISTORY, group["tracker"], strict=True)))
+        boost = _boost(_by_position(group))
         if (beta := _momentum(group)) and boost > 1:
             beta = boost * beta / (1 + (boost - 1) * beta)
             group.update({"betas": (beta, group["betas"][1])} if "betas" in group else {"momentum": beta})
@@ -60,9 +67,15 @@ def _boost(old: dict[str, float]) -> float:
     return 1 + 3 * quiet * ratio(old["age"], old["step"]) ** 2
 
 
-def _from_list(group: Options, numbers: list[float]) -> dict[str, float]:
+def _by_position(group: Options) -> dict[str, float]:
+    """Strings are what such a load has left of the new optimizer's own list."""
+    numbers = [float(entry) for entry in group["tracker"] if not isinstance(entry, str)]
+    return dict(zip(_KEPT + _HISTORY, numbers + [0.0] * (group["format"] == 1), strict=True))
+
+
+def _migrated(group: Options) -> dict[str, float]:
     """The default rule of these formats followed the loss's history. Its usual step becomes the cap."""
-    old = dict(zip(_KEPT + _HISTORY, map(float, numbers), strict=True))
+    old = _by_position(group)
     values = {name: old[name] for name in _KEPT}
     if group["safeguard"] and old["mean_norm"] > 0:
         beta, boost = min(_momentum(group), 0.9), _boost(old) if group["format"] == 2 else 1.0

@@ -39,7 +39,7 @@ class Tracker:
         self._idle: dict[str, float] = {}  # those that no kernel reads
         self.buffer = torch.zeros(MOVE_WIDTH + len(self._names), dtype=torch.float64, device="cpu")
         self._required = self._names
-        self._recorded = list(self.values().items())
+        self._note()
 
     @property
     def _names(self) -> tuple[str, ...]:
@@ -89,14 +89,17 @@ class Tracker:
         """The norm of the last step's gradient, or infinity if that step was skipped."""
         return torch.where(self.skipped(), torch.inf, self.buffer[_GRAD_NORM].float())
 
+    def _note(self) -> None:
+        values = self.values()
+        self._step, self._recorded = int(values["step"]), formats.entries(values)
+
     def stamp(self, group: ParamGroup) -> None:
-        step = int(dict(self._recorded)["step"])
-        group.update(optimizer=self._owner, format=formats.FORMAT, step=step, tracker=self._recorded)
+        group.update(optimizer=self._owner, format=formats.FORMAT, step=self._step, tracker=self._recorded)
 
     def record(self, groups: Sequence[ParamGroup]) -> None:
         """Write the present values into the groups, as plain numbers."""
         self.follow(groups)
-        self._recorded = list(self.values().items())
+        self._note()
         for group in groups:
             self.stamp(group)
 
@@ -106,7 +109,7 @@ class Tracker:
         if loaded is None:
             return
         self.replace(self.check(loaded))
-        self._recorded = list(self.values().items())
+        self._note()
         for group in groups:
             formats.upgrade_options(group)
             self.stamp(group)

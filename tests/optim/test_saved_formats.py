@@ -75,6 +75,20 @@ def test_it_opens_through_distributed_checkpointing(version, tmp_path):
     assert saved["contents"]["stats"].items() <= stats(optimizer).items()
 
 
+@pytest.mark.parametrize("version", [*VERSIONS, "present"])
+def test_a_rank_that_takes_only_the_places_of_its_own_list_gets_all(version):
+    """As do the ranks to which torch broadcasts a full state dict."""
+    model, source, saved = opened(2 if version == "present" else version, "SPSAdam")
+    if version == "present":
+        list(step_sizes(model, source, [1]))
+        saved["state"] = source.state_dict()
+    optimizer = sps_triton.SPSAdam(network().parameters())
+    own, (group,) = optimizer.state_dict()["param_groups"][0]["tracker"], saved["state"]["param_groups"]
+    group["tracker"] = [*group["tracker"], *own[len(group["tracker"]) :]][: len(own)]
+    optimizer.load_state_dict(saved["state"])
+    assert optimizer.tracker.values() == source.tracker.values()
+
+
 @pytest.mark.usefixtures("hosts_on_the_cpu")
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_trainer_resumes_at_about_its_step_size(version):
