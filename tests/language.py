@@ -12,7 +12,8 @@ from sps_triton import SPSAdam, stats
 VOCABULARY = 48
 # A step has 8 examples, so each epoch ends with a short one.
 EXAMPLES, GLOBAL_BATCH, EPOCHS = 20, 8, 2
-OPTIONS = {"warmup_steps": 2, "backend": "torch", "eps": 1e-6}
+# With a smaller eps, Adam gives whole steps to gradients that are nothing but rounding.
+OPTIONS = {"warmup_steps": 2, "backend": "torch", "eps": 1e-3}
 
 
 def model(kind="llama", seed=0, **changes):
@@ -153,7 +154,11 @@ def assert_same_run(run, expected, tolerance=2e-4):
     for name in ("target", "gap", "grad_norm", "step_size"):
         found, wanted = ([step[name] for step in side["history"]] for side in (run, expected))
         torch.testing.assert_close(
-            found, wanted, rtol=tolerance, atol=tolerance * max(wanted), msg=f"{name}: {found} != {wanted}"
+            found,
+            wanted,
+            rtol=tolerance,
+            atol=tolerance * max(map(abs, wanted)),
+            msg=f"{name}: {found} != {wanted}",
         )
     assert (flat[0] - flat[1]).norm() <= tolerance * moved
 

@@ -36,7 +36,7 @@ def _problem(layers: int, width: int, folder: Path) -> Problem:
 
 
 def main() -> None:
-    runs = Runs("ladder", parse(__doc__))
+    runs = Runs("ladder", parse(__doc__), "ladder")
     print(markdown(["layers × width", "steps × tokens", "best rate", "AdamW, swept", "`SPSAdam`"], []))
     for layers, width, tokens, steps, power in RUNGS:
         model, length = f"{layers} × {width}", f"{steps} × {tokens:,}"

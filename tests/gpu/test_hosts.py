@@ -51,9 +51,7 @@ def test_a_teacher_that_was_put_on_the_cpu_stays_there(tmp_path):
     ("precision", "dtype"),
     [("bf16", torch.bfloat16), pytest.param("fp16", torch.float16, marks=needs_a_card)],
 )
-def test_mixed_precision_loads_the_teacher_in_that_type(precision, dtype, tmp_path, monkeypatch):
-    # With less, Adam gives full steps to gradients that are all rounding: autocast alone then differs by 5%.
-    monkeypatch.setitem(language.OPTIONS, "eps", 1e-3)
+def test_mixed_precision_loads_the_teacher_in_that_type(precision, dtype, tmp_path):
     language.teacher().save_pretrained(tmp_path)
     teacher = Teacher(tmp_path)
     made = hosts.trainer(teacher, args={precision: True})

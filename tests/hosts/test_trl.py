@@ -36,8 +36,6 @@ def test_the_teacher_stays_out_of_trls_metrics():
 
 
 def test_label_smoothing_and_a_subclass():
-    pytest.importorskip("trl", "1.21")  # the last release for Python 3.10 fails on this by itself
-
     class Doubling(trl.SFTTrainer):
         def compute_loss(self, *args, **kwargs):
             return 2 * super().compute_loss(*args, **kwargs)
@@ -94,3 +92,25 @@ def test_a_teacher_whose_tokenizer_has_other_words_is_refused(tmp_path):
     scored = score(Dataset.from_list(language.rows()), tmp_path)
     with pytest.raises(ValueError, match="same ids stand for other tokens"):
         sft(Column(), train_dataset=scored).train()
+
+
+def test_the_stock_grpo_trainer_learns_from_its_own_loss():
+    """The reward is the share of even tokens, in answers of uneven lengths."""
+
+    def even(completion_ids, **_):
+        return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
+
+    network = language.model()
+    options = {"num_generations": 8, "max_completion_length": 4, "max_steps": 150, "logging_steps": 10}
+    options |= {"per_device_train_batch_size": 32, "gradient_accumulation_steps": 1, "bf16": False}
+    trainer = trl.GRPOTrainer(
+        model=network,
+        reward_funcs=even,
+        args=hosts.arguments(trl.GRPOConfig, gradient_checkpointing=False, **options),
+        train_dataset=Dataset.from_dict({"prompt": [f"word{i}" for i in range(2, 34)]}),
+        processing_class=language.tokenizer(),
+        optimizers=(SPSAdam(network.parameters()), None),
+    )
+    trainer.train()
+    rewards = [entry["reward"] for entry in trainer.state.log_history if "reward" in entry]
+    assert rewards[0] < 0.6 < 0.95 < rewards[-1]

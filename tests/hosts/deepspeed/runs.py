@@ -61,7 +61,8 @@ class Case:
     extra: dict = field(default_factory=dict)
 
     def options(self):
-        return {"warmup_steps": 3, **self.params}
+        # The fp32 cases run at the cap for fresh weights, and the others at a fine-tune's Polyak step.
+        return {"warmup_steps": 3, **({"fresh": False} if self.precision in HALF else {}), **self.params}
 
     def config(self):
         zero = {"stage": self.stage, "reduce_bucket_size": 1000, **self.zero}
