@@ -13,15 +13,15 @@ SEEDS = (1, 2)
 
 def hard_table(runs: Runs) -> str:
     plain = runs.case("plain", hard_cases.PLAIN, SEEDS)
-    cases = {task.about: runs.case(name, task, SEEDS) for name, task in hard_cases.TASKS.items()}
-    cases["a GAN, by its distance to the data"] = Case("gan", game.final_distance, 2**-9, range(1, 5))
-    losses = {
-        about: (runs.swept(case), runs.ours(case, "default", ours.polyak())) for about, case in cases.items()
-    }
+    cases = [(task.about, runs.case(name, task, SEEDS)) for name, task in hard_cases.TASKS.items()]
+    cases.append(("a GAN, by its distance to the data", Case("gan", game.final_distance, 2**-9, range(1, 5))))
+    pairs = [(about, case, case) for about, case in cases]
     for about, signal in hard_cases.SIGNALS.items():
-        told = runs.case(about, hard_cases.PLAIN, SEEDS, signal=signal)
-        losses[about] = runs.swept(plain), runs.ours(told, "default", ours.polyak())
-    rows = [[about, number(swept), percent(relative(own, swept))] for about, (swept, own) in losses.items()]
+        pairs.append((about, plain, runs.case(about, hard_cases.PLAIN, SEEDS, signal=signal)))
+    rows = []
+    for about, theirs, told in pairs:
+        swept, own = runs.swept(theirs), runs.ours(told, "default", ours.polyak())
+        rows.append([about, number(swept), percent(relative(own, swept))])
     return markdown(["case", "AdamW, swept", "`SPSAdam`"], rows)
 
 
