@@ -91,8 +91,9 @@ def test_a_fine_tune_is_swept_and_traced(compare):
 
 def test_micro_batches_add_up_to_the_batch(compare, tmp_path, monkeypatch):
     run = training.Run(replace(Task().toy(), batch=96), "SPSAdam", 1.0)
+    monkeypatch.setattr(training, "MICRO_BATCH", 64 * run.task.length)
     split = training.train(run, tmp_path / "texts", CPU)
-    monkeypatch.setattr(training, "MICRO_BATCH", 96)
+    monkeypatch.setattr(training, "MICRO_BATCH", 96 * run.task.length)
     whole = training.train(run, tmp_path / "texts", CPU)
     for key in ("loss", "grad_norm"):
         assert split["trace"][key] == pytest.approx(whole["trace"][key], rel=1e-2)

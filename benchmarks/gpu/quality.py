@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from ..quality import models, muon
 from ..quality.sweep import best_rate
 from ..source import fingerprint
 from ..speed.record import PACKAGE, provenance
@@ -24,14 +25,15 @@ from .training import ADAMW, Run
 
 OURS = "SPSAdam"
 MULTIPLIERS = (1.0, 2.0, 0.5)
-# One run's Python leaves the card idle for up to two thirds of a step. More runs at once would only add
-# to what a cut loses.
-WORKERS = 3
+# One run's Python leaves the card idle for up to half of a step. More runs at once would only add to what
+# a cut loses.
+WORKERS = 2
 
 
 def sources() -> dict[str, str]:
     """The source that decides each optimizer's runs. AdamW's outlast a change to the package."""
-    return {ADAMW: fingerprint(training.__file__), OURS: fingerprint(PACKAGE, training.__file__)}
+    run = [module.__file__ for module in (training, models, muon)]
+    return {ADAMW: fingerprint(*run), OURS: fingerprint(PACKAGE, *run)}
 
 
 class Runs:

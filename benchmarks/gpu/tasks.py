@@ -16,10 +16,12 @@ class Task:
     base: Self | None = None
     """The task whose model this one fine-tunes. AdamW trains it, at its `rate`."""
     lora_rank: int = 0
+    llama: bool = False
+    seed: int = 0
     rate: float = 8e-4
     """Where AdamW's sweep starts."""
     warmup_steps: int = 100
-    """AdamW's."""
+    """AdamW's and Muon's."""
 
     def toy(self) -> Self:
         return replace(

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from benchmarks.quality.muon import MuonWithAdamW
 from benchmarks.quality.schedule_free import ScheduleFreePlus
 from benchmarks.quality.training import Groups, Method, constant, warmup_length, with_warmup
 
@@ -16,17 +17,23 @@ def clipped_step(optimizer: Any, loss: float, target: float) -> None:
 
 
 def adamw(lr: float) -> Method:
-    def build(groups: Groups, steps: int) -> Any:
+    def build(groups: Groups, model: nn.Module, steps: int) -> Any:
         return torch.optim.AdamW(groups, lr, betas=(0.9, 0.95), fused=True)
 
     return Method(build, clipped_step, with_warmup)
 
 
+def muon(lr: float) -> Method:
+    return Method(lambda groups, model, steps: MuonWithAdamW(groups, lr, model), clipped_step, with_warmup)
+
+
 def sgd(lr: float) -> Method:
-    return Method(lambda groups, steps: torch.optim.SGD(groups, lr, momentum=0.9), clipped_step, with_warmup)
+    return Method(
+        lambda groups, model, steps: torch.optim.SGD(groups, lr, momentum=0.9), clipped_step, with_warmup
+    )
 
 
-def _prodigy(groups: Groups, steps: int) -> Any:
+def _prodigy(groups: Groups, model: nn.Module, steps: int) -> Any:
     from prodigyopt import Prodigy
 
     return Prodigy(groups, betas=(0.9, 0.95), safeguard_warmup=True, use_bias_correction=True)
@@ -34,7 +41,7 @@ def _prodigy(groups: Groups, steps: int) -> Any:
 
 def schedule_free_plus(decay: float) -> Method:
     return Method(
-        lambda groups, steps: ScheduleFreePlus(groups, decay, unaveraged=2 * warmup_length(steps)),
+        lambda groups, model, steps: ScheduleFreePlus(groups, decay, unaveraged=2 * warmup_length(steps)),
         lambda optimizer, loss, target: optimizer.step_from(loss),
         lambda schedule: with_warmup(constant),
     )

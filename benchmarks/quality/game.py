@@ -22,7 +22,7 @@ def final_distance(method: Method, seed: int) -> float:
     torch.manual_seed(seed)
     generator, critic = models.mlp(4, 64, 64, 2), models.mlp(2, 64, 64, 1)
     players = [
-        method.build([{"params": list(m.parameters()), "weight_decay": 0.0}], STEPS)
+        method.build([{"params": list(m.parameters()), "weight_decay": 0.0}], m, STEPS)
         for m in (critic, generator)
     ]
     peak, schedule = players[0].param_groups[0]["lr"], method.shape(linear)

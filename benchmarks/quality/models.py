@@ -24,7 +24,8 @@ def initialise[M: nn.Module](model: M, init: Init) -> M:
 def rotated(x: Tensor) -> Tensor:
     """Rotary position embedding, of (..., position, channel)."""
     half = x.shape[-1] // 2
-    angle = torch.arange(x.shape[-2])[:, None] * 1e4 ** -(torch.arange(half) / half)
+    position, channel = (torch.arange(count, device=x.device) for count in (x.shape[-2], half))
+    angle = position[:, None] * 1e4 ** -(channel / half)
     cos, sin = angle.cos().to(x), angle.sin().to(x)
     a, b = x.chunk(2, -1)
     return torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
@@ -42,9 +43,11 @@ class Block(nn.Module):
         self.mlp_out = nn.Linear(hidden, width, bias=not llama)
 
     def forward(self, x: Tensor) -> Tensor:
-        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        q, k = rotated(qkv[:2]) if self.llama else qkv[:2]
-        mixed = F.scaled_dot_product_attention(q, k, qkv[2], is_causal=True)
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
+        q, k, v = (each.transpose(1, 2) for each in qkv.unbind(2))
+        if self.llama:
+            q, k = rotated(q), rotated(k)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.attention_out(mixed.transpose(1, 2).flatten(2))
         hidden = self.mlp_in(self.mlp_norm(x))
         if self.llama:

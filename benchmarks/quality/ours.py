@@ -9,7 +9,7 @@ from sps_triton import SPSIMA, SPSAdam
 
 def polyak(rule: Callable[..., Any] = SPSAdam, **options: Any) -> Method:
     return Method(
-        build=lambda groups, steps: rule(groups, **options),
+        build=lambda groups, model, steps: rule(groups, **options),
         step=lambda optimizer, loss, target: optimizer.step(loss=loss, target=target),
     )
 

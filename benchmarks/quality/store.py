@@ -15,7 +15,8 @@ OUT_OF_TIME = 75  # sysexits' EX_TEMPFAIL
 
 # The source that a result depends on: that of a run, and for our optimizers that of their arithmetic too.
 RUNS = [
-    HERE / f"{name}.py" for name in ("baselines", "data", "models", "pretrained", "schedule_free", "training")
+    HERE / f"{name}.py"
+    for name in ("baselines", "data", "models", "muon", "pretrained", "schedule_free", "training")
 ]
 RULE = [HERE.parents[1] / "sps_triton" / name for name in ("rules", "directions", "engine/survey.py")]
 

@@ -81,8 +81,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Method:
-    build: Callable[[Groups, int], Any]
-    """Takes the parameter groups and the number of steps."""
+    build: Callable[[Groups, nn.Module, int], Any]
+    """Takes the parameter groups, their model and the number of steps."""
     step: Callable[[Any, float, float], object]
     """Takes the optimizer, the loss and the target."""
     shape: Callable[[Schedule], Schedule] = lambda schedule: schedule
@@ -106,7 +106,7 @@ def train(
         for matrices in (True, False)
         if (members := [p for p in weights if (p.ndim > 1) == matrices])
     ]
-    optimizer, schedule = method.build(groups, steps), method.shape(task.schedule)
+    optimizer, schedule = method.build(groups, model, steps), method.shape(task.schedule)
     peak = optimizer.param_groups[0]["lr"]
     for step, rows in zip(range(steps), epochs(len(columns[0]), task.batch, seed), strict=False):
         batch = tuple(column[rows] for column in columns)
