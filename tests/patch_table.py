@@ -11,8 +11,8 @@ HEAD = "| library | what | how | why | if it changes |\n| --- | --- | --- | --- 
 
 def row(seam):
     what = f"`{seam.owner}`: " + ", ".join(f"`{name}`" for name in seam.names)
-    how = "patched" if seam.patched else "used"
-    return f"| {seam.package} | {what} | {how} | {seam.why} | {seam.otherwise or 'An error at binding.'} |\n"
+    otherwise = seam.otherwise or "An error at binding."
+    return f"| {seam.package} | {what} | {seam.how} | {seam.why} | {otherwise} |\n"
 
 
 def page():

@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..hosts.deepspeed.config import check_config, rule_named
+from ..hosts.deepspeed.config import check_config, rule_of
 from ..hosts.deepspeed.modes import unknown
 from ..hosts.deepspeed.values import setting
-from .finding import NOTE, OK, PROBLEM, Finding
+from . import Finding
 
 LARGEST = 1 << 20
 
@@ -42,7 +42,7 @@ def _as_deepspeed_reads(text: str, error: json.JSONDecodeError) -> Any:
         import hjson
 
         config = hjson.loads(text, object_pairs_hook=_without_repeats)
-        if rule_named(setting(config, "optimizer.type")):
+        if rule_of(config):
             return config
     raise ValueError(f"it is not JSON: {error}.")
 
@@ -53,9 +53,8 @@ def _findings(path: Path) -> Iterator[Finding]:
         config = json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         config = _as_deepspeed_reads(text, error)
-        yield Finding(
-            NOTE, f"deepspeed.initialize reads it, but the Trainer and Accelerate need plain JSON: {error}."
-        )
+        note = f"deepspeed.initialize reads it, but the Trainer and Accelerate need plain JSON: {error}."
+        yield "note", note
     if not isinstance(config, dict):
         raise ValueError('it must hold one object, such as {"optimizer": {"type": "SPSAdam"}}.')
     named = setting(config, "optimizer.type")
@@ -63,14 +62,14 @@ def _findings(path: Path) -> Iterator[Finding]:
         raise ValueError(f'optimizer.type is {named!r}, which no optimizer is called: write "SPSAdam".')
     rule = check_config(config)
     for key in unknown(config):
-        yield Finding(NOTE, f'"{key}" is not known: if DeepSpeed reads it, initialize will refuse it.')
+        yield "note", f'"{key}" is not known: if DeepSpeed reads it, initialize will refuse it.'
     if rule is not None:
         stage = setting(config, "zero_optimization.stage") or 0
-        yield Finding(OK, f"{rule.__name__} is supported with this config (ZeRO stage {stage}).")
+        yield "ok", f"{rule.__name__} is supported with this config (ZeRO stage {stage})."
     else:
         named = named or "no optimizer"
-        yield Finding(
-            NOTE,
+        yield (
+            "note",
             f'its modes are supported, but it names {named}: write "optimizer": {{"type": "SPSAdam"}}, '
             "unless the script or --optimizer supplies a Polyak optimizer.",
         )
@@ -80,6 +79,6 @@ def check(path: Path) -> Iterator[Finding]:
     try:
         yield from _findings(path)
     except OSError as error:
-        yield Finding(PROBLEM, f"{error.strerror}.")
+        yield "problem", f"{error.strerror}."
     except ValueError as error:
-        yield from (Finding(PROBLEM, line) for line in str(error).splitlines())
+        yield from (("problem", line) for line in str(error).splitlines())

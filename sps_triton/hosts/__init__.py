@@ -1,5 +1,3 @@
 """All knowledge of other libraries' insides. A patch waits until its host is imported."""
 
-from . import accelerate, deepspeed, torch, trainer, trl
-
-__all__ = ["accelerate", "deepspeed", "torch", "trainer", "trl"]
+from . import accelerate, deepspeed, torch, trainer, trl  # noqa: F401

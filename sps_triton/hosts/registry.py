@@ -5,16 +5,16 @@ A host whose insides have changed gives other optimizers no trouble, and ours a 
 
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Literal
 
 import wrapt
-from torch.torch_version import TorchVersion
 
 # The oldest releases that we work with. There is no newest. A test holds pyproject.toml to these.
 FLOORS = {"torch": "2.11", "deepspeed": "0.20.4", "transformers": "5.27.1", "accelerate": "1.16"}
@@ -31,8 +31,8 @@ class Seam:
     owner: str
     names: tuple[str, ...]
     why: str
-    patched: bool
-    otherwise: str | None
+    how: Literal["patched", "replaced", "used"]
+    otherwise: str | None = None
     """What happens without it, where that is not our error at binding."""
 
     def require(self, owner: object) -> None:
@@ -40,11 +40,10 @@ class Seam:
         if missing := [name for name in self.names if not hasattr(owner, name)]:
             raise _changed(self.package, [f"{self.owner}.{name}" for name in missing])
 
-    def wrap(self, owner: object, wrapper: Callable[..., Any], name: str | None = None) -> None:
-        """Patch one object that a Polyak optimizer is being bound to. `name` picks one of several names."""
-        name = name or self.names[0]
-        if not _wrap(owner, name, wrapper):
-            raise _changed(self.package, [f"{self.owner}.{name}"])
+    def wrap(self, owner: object, wrapper: Callable[..., object]) -> None:
+        """Patch one object that a Polyak optimizer is being bound to."""
+        if not _wrap(owner, self.names[0], wrapper):
+            raise _changed(self.package, [f"{self.owner}.{self.names[0]}"])
 
 
 SEAMS: list[Seam] = []
@@ -57,16 +56,17 @@ class Host:
         self.package = package
         self._unplaced: dict[Seam, str] = {}  # the needed patches that are not in place, and their modules
 
-    def uses(
-        self, owner: str, *names: str, why: str, patched: bool = False, otherwise: str | None = None
-    ) -> Seam:
-        """Declare names of objects that exist only at binding, where `Seam.require` or `wrap` checks them."""
-        SEAMS.append(seam := Seam(self.package, owner, names, why, patched, otherwise))
+    def uses(self, owner: str, *names: str, why: str, otherwise: str | None = None) -> Seam:
+        """Declare names of objects that exist only at binding, where `Seam.require` checks them."""
+        SEAMS.append(seam := Seam(self.package, owner, names, why, "used", otherwise))
         return seam
 
-    def patch[F: Callable[..., Any]](
-        self, where: str, *, why: str, otherwise: str | None = None
-    ) -> Callable[[F], F]:
+    def replaces(self, owner: str, *names: str, why: str) -> Seam:
+        """Declare names that get other values on single objects, as by `Seam.wrap` or `shadowed`."""
+        SEAMS.append(seam := Seam(self.package, owner, names, why, "replaced"))
+        return seam
+
+    def patch[F: Callable](self, where: str, *, why: str, otherwise: str | None = None) -> Callable[[F], F]:
         """Make calls of `where` run the decorated `wrapper(original, *args, **kwargs)`.
 
         `where` is "module:function" or "module:Class.method", and is patched once the module is imported.
@@ -75,7 +75,7 @@ class Host:
         """
         module, _, path = where.partition(":")
         kind, _, name = path.rpartition(".")
-        seam = self.uses(kind or module, name, why=why, patched=True, otherwise=otherwise)
+        SEAMS.append(seam := Seam(self.package, kind or module, (name,), why, "patched", otherwise))
         if otherwise is None:
             self._unplaced[seam] = module
 
@@ -92,7 +92,7 @@ class Host:
     def require(self) -> None:
         """Refuse a host that is too old, or that a needed patch does not fit. Call it for ours only."""
         floor = FLOORS.get(self.package)
-        if floor and (version := _version(self.package)) < floor:
+        if floor and release(version := import_module(self.package).__version__) < release(floor):
             raise RuntimeError(f"sps-triton needs {self.package} {floor} or later, not {version}: update it.")
         for module in set(self._unplaced.values()):
             with suppress(ImportError):
@@ -115,24 +115,26 @@ def shadowed(instance: object, **attributes: object) -> Iterator[None]:
         own.update(before)
 
 
-def _version(package: str) -> TorchVersion:
-    return TorchVersion(import_module(package).__version__)
+def release(version: str) -> tuple[int, ...]:
+    """Only the leading numbers count: the torch of a vendor's container is 2.13.0a0+1a2b3c."""
+    return tuple(map(int, re.findall(r"\d+", re.split(r"[^\d.]", version)[0])))
 
 
 def _changed(package: str, names: list[str]) -> RuntimeError:
+    version = import_module(package).__version__
     return RuntimeError(
-        f"{package} {_version(package)} has changed or removed {', '.join(names)}, which sps-triton needs to "
-        f"get the step size right: update sps-triton, or use an earlier release of {package}."
+        f"{package} {version} has changed or removed {', '.join(names)}, which sps-triton needs to get the "
+        f"step size right: update sps-triton, or use an earlier release of {package}."
     )
 
 
-def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> bool:
+def _wrap(owner: object, name: str, wrapper: Callable[..., object]) -> bool:
     original = getattr(owner, name, None)
     if not (callable(original) and _fits(wrapper, original)):
         return False
 
     @functools.wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
+    def patched(*args: object, **kwargs: object) -> object:
         return wrapper(original, *args, **kwargs)
 
     unbound = isinstance(inspect.getattr_static(owner, name, None), staticmethod | classmethod)
@@ -150,7 +152,7 @@ def _rebind(old: object, new: object) -> None:
             names.update({name: new for name, value in list(names.items()) if value is old})
 
 
-def _fits(wrapper: Callable[..., Any], original: Callable[..., Any]) -> bool:
+def _fits(wrapper: Callable[..., object], original: Callable[..., object]) -> bool:
     """Whether `wrapper` takes all that `original` does: the first by position, and the rest also by name."""
     parameters = inspect.signature(original).parameters.values()
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]

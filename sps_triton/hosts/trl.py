@@ -1,8 +1,7 @@
 """TRL's SFTTrainer, which builds its loss outside the model and records metrics while it does."""
 
-from argparse import Namespace
 from functools import partial
-from typing import Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +11,8 @@ from ..optim import find_optimizer
 from ..targets import LossSource, students
 from ..targets.source import ITEMS, Batch
 from .registry import Host, Original
-from .trainer.batches import Trainer, teachers_loss
-
-
-class SFTTrainer(Trainer, Protocol):
-    args: Namespace
-    label_smoother: object
-    compute_loss_func: object
+from .trainer.batches import teachers_loss
+from .trainer.host import Trainer
 
 
 @Host("trl").patch(
@@ -27,12 +21,7 @@ class SFTTrainer(Trainer, Protocol):
     otherwise="A `Teacher` or `Column` is refused, as under TRL's other trainers.",
 )
 def _compute_loss(
-    original: Original[Tensor],
-    trainer: SFTTrainer,
-    model: Module,
-    inputs: Batch,
-    *args: object,
-    **kwargs: object,
+    original: Original[Tensor], trainer: Trainer, model: Module, inputs: Batch, *args: Any, **kwargs: Any
 ) -> Tensor:
     import transformers
 

@@ -50,7 +50,7 @@ def test_a_patch_takes_its_place_whether_the_host_is_imported_before_or_after(ho
     library = importlib.import_module(host.package)
     host.patch(f"{host.package}:Tool.static", why="")(doubled)
     special = library.Tool()
-    host.uses("Tool", "method", why="", patched=True).wrap(special, doubled)
+    host.replaces("Tool", "method", why="").wrap(special, doubled)
     host.require()
     tool = library.Tool()
     assert (tool.method(1), tool.static(x=1), library.function(1), special.method(1)) == (2, 2, 2, 4)

@@ -1,7 +1,7 @@
 """Accelerate: `accelerator.backward` gives the loss, and `prepare` the module that a target binds to."""
 
-from typing import Any, Protocol
-from weakref import WeakSet
+from typing import Protocol
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -10,18 +10,14 @@ from torch.optim import Optimizer
 
 from ...optim import PolyakOptimizer, find_optimizer
 from ...targets import students
-from .. import deepspeed_auto
+from ..deepspeed.config import resolve_auto
 from ..registry import Host, Original
 from . import reach
 
 HOST = Host("accelerate")
 PREPARED = HOST.uses("Accelerator", "_optimizers", why="These get the losses of its `backward`.")
-STEPPED = HOST.uses(
-    "AcceleratedOptimizer",
-    "_accelerate_step_called",
-    why="It takes a call of `step` to mean that nothing overflowed.",
-    patched=True,
-)
+_OVERFLOWS = "It takes a call of `step` to mean that nothing overflowed."
+STEPPED = HOST.replaces("AcceleratedOptimizer", "_accelerate_step_called", why=_OVERFLOWS)
 _ACCELERATOR = "accelerate.accelerator:Accelerator"
 _BINDS = "It binds a target to the prepared model, and keeps Adam out of a DeepSpeed config."
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
@@ -45,9 +41,9 @@ def _optimizers(accelerator: Accelerator) -> list[PolyakOptimizer]:
     return [] if ours and accelerator.distributed_type == "DEEPSPEED" else ours
 
 
-def _modules(accelerator: Accelerator) -> WeakSet[Module]:
-    """What `prepare` returned. The accelerator's own list has the models inside their wrappers."""
-    return vars(accelerator).setdefault("_polyak_modules", WeakSet())
+def _modules(accelerator: Accelerator) -> WeakKeyDictionary[Module, object]:
+    """What `prepare` returned, each with its `reach.stamp` hook. The accelerator lists them unwrapped."""
+    return vars(accelerator).setdefault("_polyak_modules", WeakKeyDictionary())
 
 
 def _contested(accelerator: Accelerator) -> bool:
@@ -58,29 +54,28 @@ def _contested(accelerator: Accelerator) -> bool:
 @HOST.patch(f"{_ACCELERATOR}.prepare", why=_BINDS)
 @HOST.patch(f"{_ACCELERATOR}.prepare_model", why=_BINDS)
 @HOST.patch(f"{_ACCELERATOR}.prepare_optimizer", why=_BINDS)
-def _prepare(original: Original[object], accelerator: Accelerator, *args: Any, **kwargs: Any) -> object:
+def _prepare(original: Original[object], accelerator: Accelerator, *args: object, **kwargs: object) -> object:
     config = getattr(getattr(accelerator, "deepspeed_plugin", None), "deepspeed_config", {})
-    if deepspeed_auto.names_ours(config):
-        deepspeed_auto.use_our_defaults(config)
+    resolve_auto(config)
     if any(isinstance(given, Optimizer) and find_optimizer(given) for given in [*args, *kwargs.values()]):
         HOST.require()
         PREPARED.require(accelerator)
         if accelerator.distributed_type in ("MEGATRON_LM", "XLA"):
             raise RuntimeError("sps-triton does not support Megatron-LM or XLA: use DDP, FSDP or DeepSpeed.")
         config["zero_force_ds_cpu_optimizer"] = False  # with offload, CPU Adam would take our place
-    result = original(accelerator, *args, **kwargs)
+    result, modules = original(accelerator, *args, **kwargs), _modules(accelerator)
     for item in result if isinstance(result, tuple | list) else [result]:
         if isinstance(item, Module):
-            _modules(accelerator).add(item)
+            modules.setdefault(item, None)
         elif isinstance(item, Optimizer) and getattr(item, "scaler", None) and (ours := find_optimizer(item)):
             _report_skips(item, ours)
     for optimizer in _optimizers(accelerator):
         optimizer.check_backend()
-        for module in _modules(accelerator):
+        for module in list(modules):
             if reach.trains(optimizer, module):
                 students.bind(optimizer, module, compute_dtype(accelerator))
-            if _contested(accelerator):
-                reach.watch(module)
+            if _contested(accelerator) and modules[module] is None:
+                modules[module] = module.register_forward_hook(reach.stamp)
     return result
 
 
@@ -97,7 +92,7 @@ def _report_skips(prepared: Optimizer, optimizer: PolyakOptimizer) -> None:
 
 
 @HOST.patch(f"{_ACCELERATOR}.backward", why="The step needs the loss.")
-def _backward(original: Original[None], accelerator: Accelerator, loss: Tensor, **kwargs: Any) -> None:
+def _backward(original: Original[None], accelerator: Accelerator, loss: Tensor, **kwargs: object) -> None:
     ours, divisor = _optimizers(accelerator), accelerator.gradient_accumulation_steps
     reached = reach.reached(ours, loss) if ours and _contested(accelerator) else ours
     for optimizer in reached:

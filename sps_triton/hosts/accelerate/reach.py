@@ -1,11 +1,11 @@
 """Which of an accelerator's several optimizers a loss gives gradients to."""
 
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.nn import Module
 from torch.utils._pytree import tree_leaves
 
@@ -18,25 +18,18 @@ def trains(optimizer: PolyakOptimizer, module: Module) -> bool:
     return not set(optimizer.parameters()).isdisjoint(module.parameters())
 
 
-def watch(module: Module) -> None:
-    """Let the outputs of `module` say where they came from."""
-    if _stamp not in module._forward_hooks.values():
-        module.register_forward_hook(_stamp)
-
-
 @torch._disable_dynamo
-def _stamp(module: Module, args: Any, output: Any) -> None:
+def stamp(module: Module, args: object, output: object) -> None:
+    """A forward hook. A node takes no weak reference, so its metadata is what can last as long as it does."""
     for tensor in tree_leaves(output):
         if node := getattr(tensor, "grad_fn", None):
             node.metadata[_KEY] = weakref.ref(module)
 
 
 def reached(optimizers: list[PolyakOptimizer], loss: Tensor) -> list[PolyakOptimizer]:
-    leaves, modules = set(), set()
-    for node in _nodes(loss):
-        leaves.add(getattr(node, "variable", None))
-        if _KEY in node.metadata:
-            modules.add(node.metadata[_KEY]())
+    nodes: set[Any] = _nodes(loss)  # torch's types call `metadata` a method
+    leaves = {getattr(node, "variable", None) for node in nodes}
+    modules = {node.metadata[_KEY]() for node in nodes if _KEY in node.metadata}
     # FSDP computes with gathered copies, and reentrant checkpointing hides its blocks' parameters.
     for module in modules - {None}:
         if leaves.isdisjoint(module.parameters()):
@@ -44,11 +37,11 @@ def reached(optimizers: list[PolyakOptimizer], loss: Tensor) -> list[PolyakOptim
     return [optimizer for optimizer in optimizers if not leaves.isdisjoint(optimizer.parameters())]
 
 
-def _nodes(loss: Tensor) -> Iterator[Any]:
-    seen: set[Any] = {None}
-    waiting: list[Any] = [loss.grad_fn]
+def _nodes(loss: Tensor) -> set[Node]:
+    nodes: set[Node] = set()
+    waiting = [loss.grad_fn]
     while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
             waiting += [source for source, _ in node.next_functions]
-            yield node
+    return nodes

@@ -1,5 +1,3 @@
 """The DeepSpeed adapter. Importing it does not import DeepSpeed."""
 
-from . import engine
-
-__all__ = ["engine"]
+from . import engine  # noqa: F401

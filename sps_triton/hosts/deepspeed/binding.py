@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...optim import PolyakOptimizer
 from ...targets import students
-from ..registry import Original
+from ..registry import Original, shadowed
 from . import checkpoints, config, copies
 from .host import HOST, Engine, nothing
 from .layouts import Flat, layout_of
@@ -16,8 +16,8 @@ from .topology import Topology
 from .values import bf16_has
 from .watch import Watch
 
-STEP = HOST.uses("ZeRO's wrappers", "step", why="Our step needs the whole gradient at once.", patched=True)
-ZERO_GRAD = HOST.uses("ZeRO's wrappers", "zero_grad", why="Losses go with their gradient.", patched=True)
+STEP = HOST.replaces("ZeRO's wrappers", "step", why="Our step needs the whole gradient at once.")
+ZERO_GRAD = HOST.replaces("ZeRO's wrappers", "zero_grad", why="Losses go with their gradient.")
 
 
 class Binding:
@@ -69,11 +69,8 @@ class Binding:
         students.give_target(self.optimizer, loss)
         part = loss.to(torch.promote_types(loss.dtype, torch.float32)) / divisor
         part.register_hook(self.scale.impose)
-        watch.in_engine = True
-        try:
+        with shadowed(watch, in_engine=True):
             result = backward(part)
-        finally:
-            watch.in_engine = False
         self.layout.after_backward()
         window.divide_next_target(divisor)
         window.add(part)
@@ -109,13 +106,8 @@ class Binding:
             config.check_scheduler(self._engine.lr_scheduler, optimizer.name)
             copies.require_equal_values(topology)
             self._verified = True
-        optimizer.take_step(
-            shards,
-            topology.ranks,
-            loss_share=topology.loss_share,
-            grad_scale=self.scale.value,
-            parts=topology.parts,
-        )
+        share, scale = topology.loss_share, self.scale.value
+        optimizer.take_step(shards, topology.ranks, loss_share=share, grad_scale=scale, parts=topology.parts)
         del shards  # so that the gradients are freed before the wrapper gathers the weights
 
         tracker = optimizer.tracker

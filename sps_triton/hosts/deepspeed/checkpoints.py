@@ -8,20 +8,18 @@ from typing import Any
 
 import torch
 
-from ...optim import PolyakOptimizer
 from ..registry import Original
 from .host import HOST
 from .layouts import Flat
 
 ADAMS_KEYS = ("exp_avg", "exp_avg_sq", "step")
 _WHY = "A universal checkpoint is loaded past the optimizer, and could be another's."
-LOAD = HOST.uses("ZeRO's wrappers", "load_state_dict", why=_WHY, patched=True)
+LOAD = HOST.replaces("ZeRO's wrappers", "load_state_dict", why=_WHY)
 
 
 def adapt(layout: Flat[Any]) -> None:
     LOAD.wrap(layout.wrapper, partial(_load, layout))
     layout.optimizer.register_state_dict_post_hook(_as_adams)
-    layout.optimizer.register_load_state_dict_pre_hook(_as_ours)
 
 
 def _as_adams(_: object, saved: dict[str, Any]) -> None:
@@ -30,14 +28,6 @@ def _as_adams(_: object, saved: dict[str, Any]) -> None:
     for i, state in saved["state"].items():
         if "exp_avg" in state:
             saved["state"][i] = {"exp_avg_sq": state["exp_avg"], **state, "step": step}
-
-
-def _as_ours(optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
-    return {**saved, "state": {i: _own(optimizer, state) for i, state in saved["state"].items()}}
-
-
-def _own(optimizer: PolyakOptimizer, state: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: state[key] for key in state if key in optimizer.STATE_KEYS or key not in ADAMS_KEYS}
 
 
 def _groups(saved: Mapping[str, Any]) -> list[Mapping[str, Any]]:
@@ -61,10 +51,11 @@ def _load(layout: Flat[Any], load: Original[None], *args: object, **kwargs: obje
     if folder and with_state:
         # It comes in the master's type, with each alias as a tensor of its own.
         for state in optimizer.state.values():
-            for key in state.keys() - _own(optimizer, state).keys():
-                del state[key]
-            for key in state.keys() & set(optimizer.STATE_KEYS):
-                state[key] = state[key].to(optimizer.state_dtype or state[key].dtype)
+            for key in state.keys() & {*ADAMS_KEYS, *optimizer.STATE_KEYS}:
+                if key in optimizer.STATE_KEYS:
+                    state[key] = state[key].to(optimizer.state_dtype or state[key].dtype)
+                else:
+                    del state[key]
         layout.relink()
         optimizer.tracker.follow(optimizer.param_groups)
     optimizer.window.clear()

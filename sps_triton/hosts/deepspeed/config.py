@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -21,14 +21,7 @@ _ARGUMENTS = {"lr", "momentum", "betas", "eps", *Options.__annotations__}
 _IMPLEMENTATION = {"torch_adam", "fused", "foreach", "set_grad_none", "fp32_optimizer_states"}
 # These describe what the Polyak optimizers always do, if they have this value.
 _FIXED = {"adam_w_mode": True, "adamw_mode": True, "bias_correction": True, "amsgrad": False}
-_DTYPES = {
-    "bfloat16": torch.bfloat16,
-    "bf16": torch.bfloat16,
-    "float32": torch.float32,
-    "fp32": torch.float32,
-    "float64": torch.float64,
-    "fp64": torch.float64,
-}
+_DTYPES = {"bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 # A scheduler's parameter that holds its peak, and the default where that is not the optimizer's `lr`.
 _PEAKS = {
     "WarmupLR": ("warmup_max_lr", None),
@@ -45,6 +38,21 @@ def rule_named(name: object) -> Rule | None:
     """The optimizer that a config's `type` names, in any letter case, if it is one of ours."""
     spelling = re.sub("^sps[-_]", "sps", str(name).lower())
     return next((rule for rule in RULES if rule.__name__.lower() == spelling), None)
+
+
+def rule_of(config: Mapping[str, Any]) -> Rule | None:
+    return rule_named(setting(config, "optimizer.type"))
+
+
+def resolve_auto(config: dict[str, Any]) -> None:
+    """If it names one of ours, settle the values that Accelerate and the Trainer would take from AdamW's."""
+    if rule_of(config):
+        options = config["optimizer"].get("params", {})
+        for name in ("lr", "betas", "eps"):
+            if options.get(name) == "auto":
+                del options[name]
+        if setting(config, "scheduler.params.warmup_max_lr") == "auto":
+            config["scheduler"]["params"]["warmup_max_lr"] = options.get("lr", 1.0)
 
 
 def refuse_misspelling(name: object) -> None:
@@ -71,22 +79,25 @@ def optimizer_options(params: Mapping[str, Any] | None) -> dict[str, Any]:
     if "target" in options:
         options["target"] = from_config(options["target"])
     if isinstance(dtype := options.get("state_dtype"), str):
-        options["state_dtype"] = _DTYPES.get(dtype.lower().removeprefix("torch."))
-        if options["state_dtype"] is None:
+        name = dtype.lower().removeprefix("torch.")
+        if (name := _DTYPES.get(name, name)) not in _DTYPES.values():
             raise ValueError(f'state_dtype="{dtype}" is not valid: use "bfloat16", "float32" or "float64".')
+        options["state_dtype"] = getattr(torch, name)
     return options
 
 
-def _check_params(rule: Rule, params: Any) -> None:
-    rule([torch.zeros(1, device="cpu")], **optimizer_options(params))
-
-
-def _check_key(key: str) -> None:
-    """DeepSpeed passes over a key of the "optimizer" object that it does not know."""
-    if key in _ARGUMENTS:
-        raise ValueError(f'optimizer.{key} would be ignored: move it into "params".')
-    if key != "params" and difflib.get_close_matches(key.lower(), ["params"]):
-        raise ValueError(f'optimizer.{key} would be ignored: did you mean "params"?')
+def _optimizer_problems(block: Mapping[str, Any], rule: Rule) -> Iterator[str]:
+    for key in block:  # DeepSpeed passes over one that it does not know
+        if key in _ARGUMENTS:
+            yield f'optimizer.{key} would be ignored: move it into "params".'
+        elif key != "params" and difflib.get_close_matches(key.lower(), ["params"]):
+            yield f'optimizer.{key} would be ignored: did you mean "params"?'
+    params = block.get("params")
+    for one in [{name: params[name]} for name in params] if isinstance(params, Mapping) else [params]:
+        try:
+            rule([torch.zeros(1, device="cpu")], **optimizer_options(one))
+        except (ValueError, TypeError) as error:
+            yield str(error) if str(error).startswith("optimizer.params") else f"optimizer.params: {error}"
 
 
 def _check_peaks(peaks: object, owner: str, name: str) -> None:
@@ -111,25 +122,10 @@ def _scheduler_problems(config: Mapping[str, Any], owner: str) -> Iterator[str]:
                 yield f'scheduler.type is "{given}", which DeepSpeed does not know: write "{kind}".'
             name, default = _PEAKS.get(kind, ("", None))
             peaks = setting(config, place := f"scheduler.params.{name}")
-            yield from _problem(_check_peaks, default if peaks is None else peaks, owner, place)
-
-
-def _problem(check: Callable[..., None], *arguments: object, place: str = "") -> Iterator[str]:
-    try:
-        check(*arguments)
-    except (ValueError, TypeError) as error:
-        yield str(error) if str(error).startswith(place) else f"{place}: {error}"
-
-
-def _problems(config: Mapping[str, Any], rule: Rule | None) -> Iterator[str]:
-    yield from refused_modes(config)
-    if rule is not None:
-        for key in config["optimizer"]:
-            yield from _problem(_check_key, key)
-        params = config["optimizer"].get("params")
-        for one in [{name: params[name]} for name in params] if isinstance(params, Mapping) else [params]:
-            yield from _problem(_check_params, rule, one, place="optimizer.params")
-    yield from _scheduler_problems(config, "A Polyak optimizer" if rule is None else rule.__name__)
+            try:
+                _check_peaks(default if peaks is None else peaks, owner, place)
+            except ValueError as error:
+                yield str(error)
 
 
 def check_config(config: Mapping[str, Any]) -> Rule | None:
@@ -137,9 +133,11 @@ def check_config(config: Mapping[str, Any]) -> Rule | None:
 
     Returns the optimizer that the config names, or None if it leaves that to the script or names another.
     """
-    name = setting(config, "optimizer.type")
-    refuse_misspelling(name)
-    rule = rule_named(name)
-    if problems := list(_problems(config, rule)):
+    refuse_misspelling(setting(config, "optimizer.type"))
+    problems = list(refused_modes(config))
+    if rule := rule_of(config):
+        problems += _optimizer_problems(config["optimizer"], rule)
+    problems += _scheduler_problems(config, rule.__name__ if rule else "A Polyak optimizer")
+    if problems:
         raise ValueError("\n".join(problems))
     return rule

@@ -1,13 +1,12 @@
 """Checks that what `Topology` counts as the copies of a parameter are, and will stay, the same."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .topology import Piece, Topology, held_by_stage_3
+from .topology import Piece, Topology, held
 
 # Relative to a tensor's norm. The sums of two different shards differ by about that norm.
 TOLERANCE = 1e-3
@@ -33,10 +32,8 @@ def require_equal_cuts(topology: Topology, pieces: Iterable[Piece]) -> None:
             )
 
 
-def _sum_and_norm(parameter: Any) -> list[float]:
-    values = parameter.detach()
-    if hasattr(parameter, "ds_id"):
-        values = parameter.ds_tensor[: held_by_stage_3(parameter)]
+def _sum_and_norm(parameter: Tensor) -> list[float]:
+    values = held(parameter).detach()
     total = float(values.sum(dtype=torch.float32))
     return [total, -total, float(torch.linalg.vector_norm(values, dtype=torch.float32))]
 

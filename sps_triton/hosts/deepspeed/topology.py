@@ -55,10 +55,8 @@ class Topology:
             raise ValueError(explain("AutoTP of fused multi-query attention", reason, _ALONE))
 
         size = self.data_ranks * self.tensor_ranks * self.stages
-        if optimizer.process_group is None and size == self.data_ranks:
-            self.ranks = Ranks.of(engine.data_parallel_group)
-        else:
-            self.ranks = Ranks.of(optimizer.process_group)
+        data_alone = optimizer.process_group is None and size == self.data_ranks
+        self.ranks = Ranks.of(engine.data_parallel_group if data_alone else optimizer.process_group)
         if self.ranks.size != size:
             raise ValueError(
                 f"DeepSpeed trains this model on {size} ranks ({self.data_ranks} data × {self.tensor_ranks} "
@@ -82,11 +80,9 @@ class Topology:
         for p in (p for p in self.groups if p.requires_grad):
             split = self.tensor_ranks if self.is_split(p) else 1
             groups: Groups = (self.tensor_group,) if self.tensor_group and split > 1 else ()
-            values, shape = p, p.shape
-            if hasattr(p, "ds_id"):
-                values, shape = p.ds_tensor[: held_by_stage_3(p)], p.ds_shape
-                groups += (p.ds_process_group,)
-            yield Part(values, shape, shape.numel() * split, groups, self._holders(p) * split)
+            groups += (p.ds_process_group,) if hasattr(p, "ds_id") else ()
+            shape = getattr(p, "ds_shape", p.shape)
+            yield Part(held(p), shape, shape.numel() * split, groups, self._holders(p) * split)
 
     def piece(self, parameter: Any, size: int, group: int, cut_over: ProcessGroup | None = None) -> Piece:
         """This rank's `size` elements of a parameter that ZeRO cuts over the process group `cut_over`."""
@@ -105,3 +101,8 @@ def held_by_stage_3(parameter: ZeroParameter) -> int:
     """The elements of this rank's partition that are not padding."""
     size = parameter.partition_numel()
     return max(0, min(size, parameter.ds_numel - size * dist.get_rank(parameter.ds_process_group)))
+
+
+def held(parameter: Any) -> Tensor:
+    """The values that this rank has of a parameter."""
+    return parameter.ds_tensor[: held_by_stage_3(parameter)] if hasattr(parameter, "ds_id") else parameter

@@ -1,13 +1,3 @@
 """torch itself: its backward pass, clipping and loss scaling, and its ways to train on several ranks."""
 
-from . import backward, clipping, distributed_checkpoint, fsdp1, grad_scaler, join, zero_redundancy
-
-__all__ = [
-    "backward",
-    "clipping",
-    "distributed_checkpoint",
-    "fsdp1",
-    "grad_scaler",
-    "join",
-    "zero_redundancy",
-]
+from . import backward, clipping, distributed_checkpoint, fsdp1, grad_scaler, join, zero_redundancy  # noqa: F401

@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -23,9 +22,7 @@ from . import clipping
 HOST = Host("torch")
 INSIDES = HOST.uses("torch._C", "_is_fwd_grad_enabled", why="A pass in a custom forward is part of another.")
 TENSOR = HOST.uses("Tensor", "_version", why="It shows without a wait that a tensor was written to.")
-HOST.uses(
-    "torch", "_disable_dynamo", why="The public one imports the compiler.", otherwise="Importing fails."
-)
+HOST.uses("torch", "_disable_dynamo", why="The public one loads the compiler.", otherwise="Importing fails.")
 
 
 def _version(gradient: Tensor | None) -> int:
@@ -77,29 +74,25 @@ class _Watch:
                 self._counted = True
 
 
-_watches: WeakKeyDictionary[PolyakOptimizer, _Watch] = WeakKeyDictionary()
-
-
 @HOST.patch(
     "torch.autograd:backward",
     why="A step is refused if its loss is not that of all its backward passes.",
     otherwise="Such a step is taken, and `model.zero_grad()` does not drop the losses given so far.",
 )
-def _backward(original: Original[None], *args: Any, **kwargs: Any) -> None:
+def _backward(original: Original[None], *args: object, **kwargs: object) -> None:
     return _watched(original, *args, **kwargs) if PolyakOptimizer.live else original(*args, **kwargs)
 
 
 @torch._disable_dynamo
-def _watched(
-    original: Original[None], tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
-) -> None:
+def _watched(run: Original[None], tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
     roots, loss = tensors if isinstance(tensors, list | tuple) else [tensors], None
     if scalars := [root for root in roots if isinstance(root, Tensor) and root.numel() == 1]:
         first, *others = (local(getattr(root, UNSCALED, root).detach()) for root in scalars)
         loss = first * math.nan if others or grad_tensors is not None else first  # NaN: not known
     with ExitStack() as stack:
         for optimizer in [optimizer for optimizer in PolyakOptimizer.live if optimizer.host_step is None]:
-            watch = _watches.get(optimizer) or _watches.setdefault(optimizer, _Watch(optimizer))
+            own = vars(optimizer)
+            watch = own.get("_polyak_watch") or own.setdefault("_polyak_watch", _Watch(optimizer))
             if not watch.running:
                 stack.enter_context(watch.around(optimizer, loss, kwargs.get("inputs") is not None))
-        original(tensors, grad_tensors, *args, **kwargs)
+        run(tensors, grad_tensors, *args, **kwargs)

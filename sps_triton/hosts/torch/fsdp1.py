@@ -13,14 +13,8 @@ from ..registry import Host, Original
 from . import clipping
 
 HOST = Host("torch")
-FLAT = HOST.uses(
-    "FlatParameter",
-    "_shard_param_infos",
-    "_shapes",
-    "_params",
-    "_param_extensions",
-    why="They say what it holds.",
-)
+_HELD = ("_shard_param_infos", "_shapes", "_params", "_param_extensions")
+FLAT = HOST.uses("FlatParameter", *_HELD, why="They say what it holds.")
 _FSDP = "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel"
 
 
@@ -29,7 +23,7 @@ _FSDP = "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataPara
     why="Nothing else says that these plain tensors are shards.",
     otherwise="The first step's check of replicas stops the run.",
 )
-def _declare(original: Original[None], handle: Any, *args: Any, **kwargs: Any) -> None:
+def _declare(original: Original[None], handle: Any, *args: object, **kwargs: object) -> None:
     """Runs once for each flat parameter, before its first forward."""
     original(handle, *args, **kwargs)
     flat = getattr(handle, "flat_param", None)
@@ -46,9 +40,8 @@ def _declare(original: Original[None], handle: Any, *args: Any, **kwargs: Any) -
 
 def _place(info: Any) -> slice:
     """Where one of the model's tensors lies in this rank's shard."""
-    return (
-        slice(info.offset_in_shard, info.offset_in_shard + info.numel_in_shard) if info.in_shard else slice(0)
-    )
+    start = info.offset_in_shard
+    return slice(start, start + info.numel_in_shard) if info.in_shard else slice(0)
 
 
 @HOST.patch(f"{_FSDP}.clip_grad_norm_", why="It leaves our gradients alone.")
@@ -65,12 +58,7 @@ def _clip_grad_norm(
 
 
 @HOST.patch(f"{_FSDP}.optim_state_dict", why="A sharded load drops the state that is not made yet.")
-def _optim_state_dict(
-    original: Original[object], model: Module, optim: object, *args: Any, **kwargs: Any
-) -> object:
-    if (ours := find_optimizer(optim)) is not None:
-        parameters = ours.parameters()
-        ours.state_of(
-            [parameter for parameter in parameters if parameter.requires_grad and parameter.numel()]
-        )
+def _saved(original: Original[object], model: Module, optim: object, *args: Any, **kwargs: Any) -> object:
+    if ours := find_optimizer(optim):
+        ours.state_of([p for p in ours.parameters() if p.requires_grad and p.numel()])
     return original(model, optim, *args, **kwargs)

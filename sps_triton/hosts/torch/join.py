@@ -68,17 +68,13 @@ class _Uneven(ExitStack):
                 dist.broadcast(tensor, group=group, group_src=source)
 
 
-_JOIN = {
-    "why": "All ranks take part in each step.",
-    "otherwise": "Uneven inputs end in a collective's error.",
-}
+_JOIN = {"why": "All ranks take part in each step.", "otherwise": "Uneven inputs end in an error."}
 
 
 @HOST.patch("torch.distributed.algorithms.join:Join.__enter__", **_JOIN)
 def _enter(original: Original[None], join: Any) -> None:
-    if together := [
-        ours for ours in PolyakOptimizer.live if ours.process_group != "local" and not ours.sole_holder
-    ]:
+    together = [ours for ours in PolyakOptimizer.live if ours.process_group != "local"]
+    if together := [ours for ours in together if not ours.sole_holder]:
         JOIN.require(join)
         model = join._joinables[0]
         if join._enable and isinstance(model, DistributedDataParallel):
@@ -90,6 +86,6 @@ def _enter(original: Original[None], join: Any) -> None:
 
 
 @HOST.patch("torch.distributed.algorithms.join:Join.__exit__", **_JOIN)
-def _exit(original: Original[None], join: Any, *args: Any, **kwargs: Any) -> None:
+def _exit(original: Original[None], join: object, *args: object, **kwargs: object) -> None:
     with vars(join).pop("polyak", ExitStack()):
         return original(join, *args, **kwargs)

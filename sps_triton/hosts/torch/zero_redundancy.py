@@ -16,7 +16,7 @@ OUTER = HOST.uses(
     why="Each rank's optimizer holds different parameters.",
     otherwise="The first step's check of replicas stops the run.",
 )
-def _init_local(original: Original[None], outer: Any, *args: Any, **kwargs: Any) -> None:
+def _init_local(original: Original[None], outer: Any, *args: object, **kwargs: object) -> None:
     kind = getattr(outer, "_optim_constructor", None)
     if not (isinstance(kind, type) and issubclass(kind, PolyakOptimizer)):
         return original(outer, *args, **kwargs)
@@ -31,7 +31,7 @@ def _init_local(original: Original[None], outer: Any, *args: Any, **kwargs: Any)
     inner.process_group = outer.process_group
     inner.sole_holder = True
 
-    def keep_record(optimizer: PolyakOptimizer, _: Any) -> None:
+    def keep_record(optimizer: PolyakOptimizer, _: object) -> None:
         """The outer groups are the ones that are saved, and they overwrite the inner ones at each step."""
         for group in outer.param_groups:
             optimizer.tracker.stamp(group)

@@ -1,6 +1,4 @@
 """The Trainer of Transformers. Its losses arrive through Accelerate; this keeps our optimizer there."""
 
-from . import model_card, time_limit
-from .set_up import use_optimizer
-
-__all__ = ["model_card", "time_limit", "use_optimizer"]
+from . import time_limit  # noqa: F401
+from .set_up import use_optimizer as use_optimizer

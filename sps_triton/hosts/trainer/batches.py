@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,19 +17,12 @@ from ...targets.source import ITEMS, Batch
 from ..accelerate import compute_dtype
 from ..registry import Original, shadowed
 from .deepspeed import our_options
-from .host import TRAINER, Trainer
+from .host import TRAINER, WHERE, Trainer
 
-TRAINER.uses(
-    "Trainer", "compute_loss", patched=True, why="A loss that is made outside the model needs its target too."
-)
-COLUMNS = TRAINER.uses(
-    "Trainer",
-    "_signature_columns",
-    "_set_signature_columns_if_needed",
-    "data_collator",
-    patched=True,
-    why="A `Column` is not an unused column, and the collator must not see it.",
-)
+TRAINER.replaces("Trainer", "compute_loss", why="A loss that is made outside the model needs its target too.")
+_WHY = "A `Column` is not an unused column, and the collator must not see it."
+COLUMNS = TRAINER.replaces("Trainer", "_signature_columns", "data_collator", why=_WHY)
+SIGNATURE = TRAINER.uses("Trainer", "_set_signature_columns_if_needed", why="It lists the used columns.")
 TRAINER.uses(
     "transformers.integrations.deepspeed",
     "_hf_deepspeed_config_weak_ref",
@@ -58,7 +51,7 @@ class _ColumnCollator:
         return batch
 
 
-@TRAINER.patch("transformers.trainer:Trainer._get_dataloader", why="A `Column` must reach the training step.")
+@TRAINER.patch(f"{WHERE}._get_dataloader", why="A `Column` must reach the training step.")
 def _get_dataloader[T](original: Original[T], trainer: Trainer, *args: object, **kwargs: object) -> T:
     # DeepSpeed builds the optimizer of its config only after the loader.
     optimizer = find_optimizer(trainer)
@@ -66,24 +59,19 @@ def _get_dataloader[T](original: Original[T], trainer: Trainer, *args: object, *
     if not isinstance(column, Column):
         return original(trainer, *args, **kwargs)
     COLUMNS.require(trainer)
+    SIGNATURE.require(trainer)
     trainer._set_signature_columns_if_needed()
     collator = _ColumnCollator(trainer.data_collator, column, bool(kwargs.get("is_training")))
-    with shadowed(
-        trainer, _signature_columns=[*trainer._signature_columns, column.name], data_collator=collator
-    ):
+    kept = [*trainer._signature_columns, column.name]
+    with shadowed(trainer, _signature_columns=kept, data_collator=collator):
         return original(trainer, *args, **kwargs)
 
 
-def giving_targets(trainer: Trainer) -> AbstractContextManager[None]:
-    """The context of a training loop, in which the optimizer may be yet to be made."""
-    original = trainer.compute_loss
-
-    def compute_loss(*args: Any, **kwargs: Any) -> Tensor:
-        if torch.is_grad_enabled() and (optimizer := find_optimizer(trainer)):
-            return _marked_loss(original, trainer, optimizer, *args, **kwargs)
-        return original(*args, **kwargs)
-
-    return shadowed(trainer, compute_loss=compute_loss)
+def compute_loss(original: Original[Tensor], trainer: Trainer, *args: Any, **kwargs: Any) -> Tensor:
+    """Stands in for the Trainer's during a training loop, at whose start the optimizer may not exist yet."""
+    if torch.is_grad_enabled() and (optimizer := find_optimizer(trainer)):
+        return _marked_loss(original, trainer, optimizer, *args, **kwargs)
+    return original(*args, **kwargs)
 
 
 def _marked_loss(
@@ -99,13 +87,10 @@ def _marked_loss(
     already_set, since = window.has_next_target, marks.count
     if student := students.bind(optimizer, model, compute_dtype(trainer.accelerator)):
         student.tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
-        student.columns = student.take_columns(inputs := copy.copy(inputs))
+        columns = student.take_columns(inputs := copy.copy(inputs))
         batch = dict(inputs)  # compute_loss may take the labels out
-    try:
+    with shadowed(student, columns=columns) if student else nullcontext():
         result = original(model, inputs, *args, **kwargs)
-    finally:
-        if student:
-            student.columns = {}
     loss = result[0] if isinstance(result, tuple) else result
     if already_set or not getattr(loss, "requires_grad", False):
         return result

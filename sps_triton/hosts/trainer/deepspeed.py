@@ -7,47 +7,44 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch.nn import Module
+
 from ...optim import PolyakOptimizer, find_optimizer
-from .. import deepspeed_auto
+from ..deepspeed.config import resolve_auto, rule_of
 from ..deepspeed.engine import MAY_REGROUP
 from ..registry import Host, Original, shadowed
+from .host import Trainer
 from .schedule import as_multipliers
 
 HOST = Host("transformers")
-_GLUE = "transformers.integrations.deepspeed"
-HOLDER = HOST.uses(
-    "HfTrainerDeepSpeedConfig",
-    *("config", "mismatches"),
-    why="While an engine is built, it and Accelerate's plugin hold a config without AdamW.",
-    patched=True,
-)
+_HOLDER = "transformers.integrations.deepspeed:HfTrainerDeepSpeedConfig"
+_WHY = "While an engine is built, it and Accelerate's plugin hold a config without AdamW."
+HOLDER = HOST.replaces("HfTrainerDeepSpeedConfig", "config", "mismatches", why=_WHY)
 # The Trainer insists that these equal its arguments for AdamW.
 _UNRELATED = ("- ds optimizer.params.", "- ds scheduler.params.warmup_max_lr")
 
 
-def our_options(trainer: Any) -> dict[str, Any] | None:
+def our_options(trainer: Trainer) -> dict[str, Any] | None:
     """The `optimizer.params` of the Trainer's DeepSpeed config, if that names a Polyak optimizer."""
     plugin = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
     config = getattr(plugin, "deepspeed_config", {})
-    return config["optimizer"].get("params", {}) if deepspeed_auto.names_ours(config) else None
+    return config["optimizer"].get("params", {}) if rule_of(config) else None
 
 
 def _without_unrelated(mismatches: list[str]) -> list[str]:
     return [line for line in mismatches if not line.startswith(_UNRELATED)]
 
 
-@HOST.patch(f"{_GLUE}:HfTrainerDeepSpeedConfig.trainer_config_process", why='"auto" must not mean Adam\'s.')
+@HOST.patch(f"{_HOLDER}.trainer_config_process", why='"auto" must not mean Adam\'s.')
 def _config_process(original: Original[None], holder: Any, *args: object, **kwargs: object) -> None:
-    ours = deepspeed_auto.names_ours(getattr(holder, "config", {}))
-    if ours:
-        deepspeed_auto.use_our_defaults(holder.config)
+    resolve_auto(config := getattr(holder, "config", {}))
     original(holder, *args, **kwargs)
-    if ours:
+    if rule_of(config):
         holder.mismatches = _without_unrelated(holder.mismatches)
 
 
 @contextmanager
-def keeping(trainer: Any, optimizer: PolyakOptimizer) -> Iterator[None]:
+def keeping(trainer: Trainer, optimizer: PolyakOptimizer) -> Iterator[None]:
     """Make the engine that is built in this context step `optimizer`.
 
     The config is changed in a copy, because the same arguments may serve a Trainer with AdamW later.
@@ -56,7 +53,7 @@ def keeping(trainer: Any, optimizer: PolyakOptimizer) -> Iterator[None]:
     HOST.require()
     HOLDER.require(holder := plugin.hf_ds_config)
     config = {**copy.deepcopy(holder.config), MAY_REGROUP: True}
-    if deepspeed_auto.names_ours(config):
+    if rule_of(config):
         raise ValueError(
             f"Both the Trainer and the DeepSpeed config were given a Polyak optimizer: remove the Trainer's "
             f'{optimizer.name}, or the config\'s "optimizer".'
@@ -71,26 +68,28 @@ def keeping(trainer: Any, optimizer: PolyakOptimizer) -> Iterator[None]:
         schedule["params"] = as_multipliers(schedule["params"], trainer.args.learning_rate, peak)
     # DeepSpeed is about to put flat partitions into the groups.
     groups = [{**group, "params": list(group["params"])} for group in optimizer.param_groups]
-    trainer._polyak_given = optimizer, {**optimizer.__getstate__(), "param_groups": groups, "state": None}
-    mismatches = _without_unrelated(holder.mismatches)
-    with shadowed(holder, config=config, mismatches=mismatches), shadowed(plugin, deepspeed_config=config):
+    made_of = {**optimizer.__getstate__(), "param_groups": groups, "state": defaultdict(dict)}
+    vars(trainer)["_polyak_given"], create = (optimizer, made_of), trainer.create_optimizer
+
+    def create_optimizer(*args: Module) -> object:
+        trainer.optimizer = optimizer  # the glue has dropped it, and AdamW would be made
+        return create(*args)
+
+    with (
+        shadowed(holder, config=config, mismatches=_without_unrelated(holder.mismatches)),
+        shadowed(plugin, deepspeed_config=config),
+        shadowed(trainer, create_optimizer=create_optimizer),
+    ):
         yield
 
 
-@HOST.patch(f"{_GLUE}:deepspeed_optim_sched", why="It would put AdamW in place of the Trainer's optimizer.")
-def _optim_sched(original: Original[object], trainer: Any, *args: object, **kwargs: object) -> object:
-    if given := vars(trainer).get("_polyak_given"):
-        trainer.optimizer = given[0]
-    return original(trainer, *args, **kwargs)
-
-
-def start_afresh(trainer: Any) -> None:
+def start_afresh(trainer: Trainer) -> None:
     """Each `train()` builds a new engine, and as with AdamW that gets a new optimizer."""
     if given := vars(trainer).pop("_polyak_given", None):
         used, made_of = given
         if find_optimizer(trainer) is used:
             kind: Any = type(used)
-            trainer.optimizer = kind.__new__(kind)
-            trainer.optimizer.__setstate__({**made_of, "state": defaultdict(dict)})
+            trainer.optimizer = fresh = kind.__new__(kind)
+            fresh.__setstate__(made_of)
     elif find_optimizer(trainer.optimizer) not in (None, trainer.optimizer) and trainer.is_deepspeed_enabled:
         trainer.optimizer = None  # it came from the config, and will again

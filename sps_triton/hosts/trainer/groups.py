@@ -62,9 +62,8 @@ def fit(trainer: Trainer, optimizer: PolyakOptimizer, old_names: Names) -> None:
         for group in (kept := optimizer.param_groups):
             group.update(_kept(group, lambda parameter: parameter.requires_grad))
         kept[:] = [group for group in kept if group["params"] or trainer.lr_scheduler is not None]
-    if args.weight_decay and not any(
-        g["weight_decay"] for g in [optimizer.defaults, *optimizer.param_groups]
-    ):
+    own_decay = any(group["weight_decay"] for group in [optimizer.defaults, *optimizer.param_groups])
+    if args.weight_decay and not own_decay:
         if trainer.lr_scheduler is not None and not trainer._created_lr_scheduler:
             raise ValueError(
                 f"weight_decay={args.weight_decay} in TrainingArguments needs new parameter groups, which "
@@ -106,10 +105,8 @@ def _trainable(model: Module) -> list[Tensor]:
 
 def _kept(group: Group, keep: Callable[[Tensor], bool]) -> Group:
     places = [i for i, parameter in enumerate(group["params"]) if keep(parameter)]
-    return {
-        **group,
-        **{key: [group[key][i] for i in places] for key in {"params", "param_names"} & set(group)},
-    }
+    columns = {"params", "param_names"} & group.keys()
+    return group | {key: [group[key][i] for i in places] for key in columns}
 
 
 def _replace(group: Group, parameters: list[Tensor]) -> None:
@@ -166,10 +163,8 @@ def follow_names(optimizer: PolyakOptimizer, old_names: Names, model: Module) ->
     new = {name: parameter for parameter, name in present.items()}
     gone = [p for p in optimizer.parameters() if p in old_names and p not in present]
     if any(name.endswith("_flat_param") for name in new) and any(old_names[p] not in new for p in gone):
-        if len(optimizer.param_groups) > 1 or not {p for p in old_names if p.requires_grad} <= {
-            *gone,
-            *present,
-        }:
+        holds_all = {p for p in old_names if p.requires_grad} <= {*gone, *present}
+        if len(optimizer.param_groups) > 1 or not holds_all:
             raise ValueError(
                 "FSDP has flattened the parameters, so the optimizer's groups cannot be kept: set "
                 "use_orig_params to true, or give the optimizer all of model.parameters() as one group, and "

@@ -27,6 +27,8 @@ class Trainer(Protocol):
     processing_class: object
     data_collator: Callable[[list[Batch]], Batch]
     compute_loss: Original[Tensor]
+    compute_loss_func: object
+    label_smoother: object
     _created_lr_scheduler: bool
     _signature_columns: list[str]
 

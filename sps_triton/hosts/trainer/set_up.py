@@ -10,20 +10,15 @@ from torch.nn import Module
 from ...engine.options import refuse_adam_lr
 from ...optim import PolyakOptimizer, find_optimizer
 from ..registry import Original, shadowed
-from . import batches, deepspeed, groups, logs
+from . import batches, deepspeed, groups, reports
 from .host import TRAINER, WHERE, Trainer
 from .schedule import as_multipliers
 
 INSIDES = TRAINER.uses(
     "Trainer", "_created_lr_scheduler", "callback_handler", why="Whose the scheduler is, and who logs first."
 )
-FSDP = TRAINER.uses(
-    "Trainer",
-    "is_fsdp_enabled",
-    "create_optimizer",
-    why="FSDP replaces the parameters, and our optimizer follows them.",
-    patched=True,
-)
+_WHY = "Our optimizer is let in under FSDP, follows the parameters there, and stays under DeepSpeed."
+KEPT = TRAINER.replaces("Trainer", "is_fsdp_enabled", "create_optimizer", why=_WHY)
 _ADAMS_ARGUMENTS = ("learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon")
 
 _chosen: tuple[type[PolyakOptimizer], dict[str, Any]] | None = None
@@ -45,7 +40,7 @@ def _factory(trainer: Trainer) -> tuple[type, dict[str, Any]] | None:
 
 
 @TRAINER.patch(f"{WHERE}._validate_args", why="It refuses `optimizers=` under FSDP.")
-def _validate_args(original: Original[None], trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+def _validate_args(original: Original[None], trainer: Trainer, *args: object, **kwargs: object) -> None:
     if _chosen is not None:
         if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
             raise ValueError(
@@ -59,7 +54,7 @@ def _validate_args(original: Original[None], trainer: Trainer, *args: Any, **kwa
     if (optimizer := find_optimizer(trainer)) is None and _factory(trainer) is None:
         return original(trainer, *args, **kwargs)
     TRAINER.require()
-    FSDP.require(trainer)
+    KEPT.require(trainer)
     if optimizer is not None:  # `evaluate` may shard the model before `train` is called
         groups.follow_embeddings(optimizer, trainer.model)
         vars(trainer)["_polyak_names"] = groups.names(trainer.model)
@@ -68,16 +63,16 @@ def _validate_args(original: Original[None], trainer: Trainer, *args: Any, **kwa
 
 
 @TRAINER.patch(f"{WHERE}._inner_training_loop", why="The data loader must know of the optimizer's `Column`.")
-def _training_loop(original: Original[object], trainer: Trainer, *args: Any, **kwargs: Any) -> object:
+def _training_loop(original: Original[object], trainer: Trainer, *args: object, **kwargs: object) -> object:
     deepspeed.start_afresh(trainer)
     if trainer.optimizer is None and (factory := _factory(trainer)):
         trainer.optimizer = groups.build(trainer, *factory)
-    with batches.giving_targets(trainer):
+    with shadowed(trainer, compute_loss=partial(batches.compute_loss, trainer.compute_loss, trainer)):
         return original(trainer, *args, **kwargs)
 
 
 @TRAINER.patch(f"{WHERE}._prepare_for_training", why="Ours must outlast the wrapping of the model.")
-def _prepare_for_training(original: Original[object], trainer: Trainer, *args: Any, **kwargs: Any) -> object:
+def _prepare(original: Original[object], trainer: Trainer, *args: object, **kwargs: object) -> object:
     if deepspeed.our_options(trainer) is not None:
         deepspeed.HOST.require()
     with ExitStack() as stack:
@@ -100,14 +95,12 @@ def _prepare_for_training(original: Original[object], trainer: Trainer, *args: A
     if training is not None:
         TRAINER.require()
         INSIDES.require(trainer)
-        logs.add_figures(trainer)
+        reports.add_figures(trainer)
     return result
 
 
-def _follow(
-    create: Original[object], optimizer: PolyakOptimizer, names: groups.Names, wrapped: Module
-) -> object:
-    groups.follow_names(optimizer, names, wrapped)
+def _follow(create: Original[object], ours: PolyakOptimizer, names: groups.Names, wrapped: Module) -> object:
+    groups.follow_names(ours, names, wrapped)
     return create(wrapped)
 
 

@@ -15,8 +15,8 @@ from ... import requeue
 from ..registry import Host, Original, shadowed
 
 HOST = Host("transformers")
-TRAIN = HOST.uses("Trainer", "train", why="Only under slurm.sbatch: a requeued job resumes.", patched=True)
-LOAD = HOST.uses("Trainer", "_load_from_checkpoint", why="It cannot load DTensor shards.", patched=True)
+TRAIN = HOST.replaces("Trainer", "train", why="On the class, under slurm.sbatch: a requeued job resumes.")
+LOAD = HOST.replaces("Trainer", "_load_from_checkpoint", why="It cannot load DTensor shards.")
 
 
 def follow_job(folder: Path) -> None:

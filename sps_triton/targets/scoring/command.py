@@ -58,7 +58,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"{arguments.input} is not a folder that save_to_disk wrote.") from error
     except IndexError as error:  # datasets saves an empty split in no file, and then cannot load it
         raise ValueError(f"{arguments.input} has a split with no examples: save it without that.") from error
-    tokenizer = arguments.tokenizer
+    if tokenizer := arguments.tokenizer:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
     options = {"device_map": "auto"} if arguments.split_model else {}
     scored = score(
         dataset,
@@ -68,8 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
         batch_tokens=arguments.batch_tokens,
         devices=arguments.devices,
         shard=arguments.shard,
-        tokenizer=tokenizer
-        and transformers.AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False),
+        tokenizer=tokenizer,
     )
     if scored is None:
         print(f"This shard is done. The last one to finish writes {arguments.output}.")

@@ -62,12 +62,8 @@ def batches(rows: Sequence[Batch], tokens: int, causal: bool) -> Iterator[tuple[
         size = max(1, tokens // len(examples[order[0]]["input_ids"]))
         places, order, batch = order[:size], order[size:], {}
         for name, first in examples[places[0]].items():
-            values = [examples[i][name] for i in places]
-            batch[name] = (
-                pad_sequence(values, True, IGNORED * (name == "labels"))
-                if first.ndim
-                else torch.stack(values)
-            )
+            values, padding = [examples[i][name] for i in places], IGNORED * (name == "labels")
+            batch[name] = pad_sequence(values, True, padding) if first.ndim else torch.stack(values)
         # A causal model never sees padding on the right, and finds packed sequences only if it has no mask.
         if causal and all(examples[i]["attention_mask"].all() for i in places):
             del batch["attention_mask"]

@@ -137,6 +137,5 @@ def _with_column(split: "Dataset", column: str, records: Sequence[np.ndarray]) -
     values = np.concatenate([np.empty(0, np.float32), *(block.ravel() for block in records)])
     # Left to itself, datasets would pickle the whole column to name the result.
     name = _digest(f"{split._fingerprint} {column}".encode() + values.tobytes())
-    return split.add_column(
-        column, pyarrow.FixedSizeListArray.from_arrays(values, WIDTH), new_fingerprint=name
-    )
+    rows = pyarrow.FixedSizeListArray.from_arrays(values, WIDTH)
+    return split.add_column(column, rows, new_fingerprint=name)

@@ -3,7 +3,7 @@
 import inspect
 import queue
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -72,14 +72,11 @@ def run(
             idle.put(teacher)
         return len(rows)
 
-    # Threads suffice: each spends its time waiting for its own device.
-    pool = ThreadPoolExecutor(len(teachers))
-    try:
-        with tqdm(total=sum(b.stop - b.start for b in blocks), desc="Scoring", unit=" examples") as bar:
-            for future in as_completed([pool.submit(work, block) for block in blocks]):
-                bar.update(future.result())
-    finally:
-        pool.shutdown(cancel_futures=True)
+    # Threads suffice: each spends its time waiting for its own device. An error cancels the other blocks.
+    bar = tqdm(total=sum(block.stop - block.start for block in blocks), desc="Scoring", unit=" examples")
+    with bar, ThreadPoolExecutor(len(teachers)) as pool:
+        for count in pool.map(work, blocks):
+            bar.update(count)
 
 
 def score_rows(teacher: Teacher, rows: Sequence[Batch], tokens: int) -> np.ndarray:

@@ -25,11 +25,9 @@ def own_loss(output: object, batch: Batch) -> Tensor | None:
 def divides_by_items(model: Module, batch: Batch) -> bool:
     """Whether the model divides its loss by `num_items_in_batch`. T5, for one, accepts it and does not."""
     probe = dict(batch)
-    for name in ("labels", "shift_labels"):
+    for name in ("labels", "shift_labels"):  # a batch without labels would tell nothing
         if isinstance(labels := probe.get(name), Tensor):
-            probe[name] = labels.masked_fill(
-                labels == IGNORED, 0
-            )  # a batch without labels would tell nothing
+            probe[name] = labels.masked_fill(labels == IGNORED, 0)
     counts = (torch.full_like(torch.as_tensor(batch[ITEMS]), count) for count in (1, 1024))
     with evaluating(model), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         few, many = (own_loss(model(**{**probe, ITEMS: count}), probe) for count in counts)

@@ -9,6 +9,7 @@ from itertools import chain
 import torch
 import torch.distributed as dist
 from torch.nn import Module, Parameter
+from torch.utils import swap_tensors
 
 from ...sharding import is_dtensor
 
@@ -20,15 +21,15 @@ FIRST_RANK_ALONE = "FSDP_CPU_RAM_EFFICIENT_LOADING"
 class Placement:
     """A whole copy on `device`. Without one, the teacher stays where it is."""
 
-    dtype: torch.dtype | None = None
-    device: torch.device | None = None
+    dtype: torch.dtype | None
+    device: torch.device | None
 
     def place(self, model: Module) -> Module:
         """The module to call."""
         return model.to(self.device) if self.device and all(p.is_cpu for p in model.parameters()) else model
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Zero3(Placement):
     zero: Mapping[str, object]
     mpu: object
@@ -39,9 +40,7 @@ class Zero3(Placement):
             "train_micro_batch_size_per_gpu": 1,
             "bf16": {"enabled": self.dtype == torch.bfloat16},
             "fp16": {"enabled": self.dtype == torch.float16},
-            "zero_optimization": {
-                key: value for key, value in self.zero.items() if key.startswith(inherited)
-            },
+            "zero_optimization": {key: self.zero[key] for key in self.zero if key.startswith(inherited)},
         }
 
     def place(self, model: Module) -> Module:
@@ -55,12 +54,11 @@ class Zero3(Placement):
         deepspeed.zero.Init(module=model, config_dict_or_path=config)
         # Not by deepspeed.initialize, which adds the student's AutoTP to any config.
         parsed = deepspeed.DeepSpeedConfig(config, self.mpu)
-        return deepspeed.DeepSpeedEngine(
-            None, model.to(self.device), mpu=self.mpu, config=config, config_class=parsed
-        )
+        model = model.to(self.device)
+        return deepspeed.DeepSpeedEngine(None, model, mpu=self.mpu, config=config, config_class=parsed)
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Fsdp(Placement):
     """FSDP2 serves a student of either FSDP, and goes block by block so the whole never has to fit."""
 
@@ -92,9 +90,7 @@ class Fsdp(Placement):
         if tensor.is_meta:
             # This must come before the broadcast, which may hold on to its tensor for a while after.
             empty = torch.empty_like(tensor, device=self.device)
-            torch.utils.swap_tensors(
-                tensor, Parameter(empty, False) if isinstance(tensor, Parameter) else empty
-            )
+            swap_tensors(tensor, Parameter(empty, False) if isinstance(tensor, Parameter) else empty)
         tensor.data = tensor.data.to(self.device)
         dist.broadcast(tensor.data, src=0)
 
@@ -116,23 +112,15 @@ def placement_like(student: Module, dtype: torch.dtype | None) -> Placement:
     if deepspeed and isinstance(student, deepspeed.DeepSpeedEngine):
         if student.zero_optimization_stage() < 3:
             return Placement(dtype, student.device)
-        return Zero3(dtype, student.device, zero=student.config["zero_optimization"], mpu=student.mpu)
+        return Zero3(dtype, student.device, student.config["zero_optimization"], student.mpu)
     for module in student.modules():
         if fsdp and isinstance(module, fsdp.FullyShardedDataParallel):
-            group = (
-                None if module.sharding_strategy == fsdp.ShardingStrategy.NO_SHARD else module.process_group
-            )
-            return Fsdp(
-                dtype, device=module.compute_device, group=group, offload=module.cpu_offload.offload_params
-            )
+            whole = module.sharding_strategy == fsdp.ShardingStrategy.NO_SHARD
+            group = None if whole else module.process_group
+            return Fsdp(dtype, module.compute_device, group, module.cpu_offload.offload_params)
         if fsdp and isinstance(module, fsdp.FSDPModule):
             for shard in filter(is_dtensor, module.parameters()):
                 mesh, split = shard.device_mesh, [p.is_replicate() for p in shard.placements].index(False)
                 device = torch.device(mesh.device_type)
-                return Fsdp(
-                    dtype,
-                    device=device,
-                    group=mesh.get_group(split),
-                    offload=shard.device.type != device.type,
-                )
+                return Fsdp(dtype, device, mesh.get_group(split), offload=shard.device.type != device.type)
     return Placement(dtype, weight.device)

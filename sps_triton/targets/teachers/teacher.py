@@ -48,7 +48,7 @@ class Teacher(LossSource):
         if isinstance(model, Module):
             self._stays = any(hasattr(model, n) for n in _SPREAD) or any(map(is_dtensor, model.parameters()))
         self.vocabulary = Vocabulary()
-        self._placement = Placement(dtype)
+        self._placement = Placement(dtype, None)
         self._model: Module | None = None
         self._placed = False
         self._chunks = True
@@ -69,7 +69,7 @@ class Teacher(LossSource):
                 "Teacher a name, or a model that was loaded separately."
             )
         like = placement_like(student, self._dtype or dtype)
-        self._placement = Placement(like.dtype) if self._stays else like
+        self._placement = Placement(like.dtype, None) if self._stays else like
 
     @property
     def has_place(self) -> bool:
@@ -122,7 +122,7 @@ class Teacher(LossSource):
         tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
         device = next(iter(tensors.values())).device
         if not (self._placed or device.type == "cpu" or self._stays):
-            Placement(device=device).place(model)  # with no student to follow, it follows its batch
+            Placement(None, device).place(model)  # with no student to follow, it follows its batch
         if (weight := next((p for p in model.parameters() if p.is_floating_point()), None)) is not None:
             # Offloaded weights are not on the device that computes.
             device = device if weight.is_meta or is_dtensor(weight) else weight.device

@@ -15,19 +15,18 @@ from .stages1and2 import BF16, Stage1And2
 
 __all__ = ["Flat", "layout_of"]
 
-_LAYOUTS: dict[str, type[Layout[Any]]] = {
-    kind.SEAM.owner: kind for kind in (Unfused, BF16, Stage1And2, Stage3)
-}
+_LAYOUTS: list[type[Layout[Any]]] = [Unfused, BF16, Stage1And2, Stage3]
 
 
 def layout_of(wrapper: object, optimizer: PolyakOptimizer, topology: Topology) -> Layout[Any]:
     """By the exact class: a subclass, such as ZenFlow's or SuperOffload's, steps in another way."""
     if wrapper is optimizer:
         return Plain(wrapper, optimizer, topology)
-    if (kind := _LAYOUTS.get(type(wrapper).__name__)) is None:
-        raise ValueError(
-            f"This config makes DeepSpeed wrap the optimizer in {type(wrapper).__name__}, which sps-triton "
-            "does not know: remove the setting that selects it. ZeRO 0 to 3 and CPU offload are supported."
-        )
-    kind.SEAM.require(wrapper)
-    return kind(wrapper, optimizer, topology)
+    for kind in _LAYOUTS:
+        if kind.SEAM.owner == type(wrapper).__name__:
+            kind.SEAM.require(wrapper)
+            return kind(wrapper, optimizer, topology)
+    raise ValueError(
+        f"This config makes DeepSpeed wrap the optimizer in {type(wrapper).__name__}, which sps-triton "
+        "does not know: remove the setting that selects it. ZeRO 0 to 3 and CPU offload are supported."
+    )

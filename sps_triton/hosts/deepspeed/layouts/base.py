@@ -13,6 +13,7 @@ from ..topology import Piece, Topology
 from .partition import Partition
 
 WHY = "The step reads gradients and master weights in place, and has the wrapper publish the result."
+NEEDLESS = "The kernels have made these passes over the gradient."
 
 
 @dataclass(eq=False)

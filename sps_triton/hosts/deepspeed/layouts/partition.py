@@ -1,7 +1,8 @@
 """Cuts one of ZeRO's flat tensors, and its gradient, into the pieces of single parameters."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -20,15 +21,9 @@ class Partition:
         kept = sorted((entry for entry in placed if entry[1].size > 0), key=lambda entry: entry[0])
         self._starts = [start for start, _ in kept]
         self.pieces = [piece for _, piece in kept]
-        self._sizes: list[int] = []
-        self._places: list[int] = []
-        end = 0
-        for start, piece in kept:
-            self._sizes += [start - end] if start > end else []
-            self._places.append(len(self._sizes))
-            self._sizes.append(piece.size)
-            end = start + piece.size
-        self._sizes.append(length - end)
+        edges = sorted({0, length, *self._starts, *(start + piece.size for start, piece in kept)})
+        self._sizes = [end - start for start, end in pairwise(edges)]
+        self._places = [bisect_left(edges, start) for start in self._starts]
 
     def cut(self, flat: Tensor) -> list[Tensor]:
         """Views that are made anew at each step, since DeepSpeed moves and replaces these tensors."""

@@ -1,6 +1,7 @@
 """Stage 0, where each rank updates whole parameters."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import Protocol
 
 import torch
@@ -17,7 +18,7 @@ class Plain[Wrapper](Layout[Wrapper]):
     """Stage 0 in fp32, which has no wrapper."""
 
     def __post_init__(self) -> None:
-        self._pieces: dict[Tensor, Piece] = {}
+        self._piece = cache(self.topology.piece)
 
     def pairs(self) -> Iterable[tuple[Sequence[Tensor], Sequence[Tensor]]]:
         """For each group, the model's parameters and the tensors that the optimizer updates for them."""
@@ -27,13 +28,10 @@ class Plain[Wrapper](Layout[Wrapper]):
         pieces, shards = [], Shards()
         for group, (parameters, masters) in enumerate(self.pairs()):
             for parameter, master in zip(parameters, masters, strict=True):
-                if parameter.grad is None:
-                    continue
-                if parameter not in self._pieces:
-                    self._pieces[parameter] = self.topology.piece(parameter, parameter.numel(), group)
-                pieces.append(self._pieces[parameter])
-                shards.x.append(master)
-                shards.g.append(parameter.grad)
+                if parameter.grad is not None:
+                    pieces.append(self._piece(parameter, parameter.numel(), group))
+                    shards.x.append(master)
+                    shards.g.append(parameter.grad)
         shards.d, shards.v = self.optimizer.state_of(shards.x)
         return pieces, shards
 

@@ -9,15 +9,11 @@ from torch import Tensor
 from ...registry import Original, shadowed
 from ..host import HOST, ZeroParameter, declare, nothing
 from ..topology import Piece, held_by_stage_3
-from .base import WHY, Flat, wait_for_device
+from .base import NEEDLESS, WHY, Flat, wait_for_device
 from .partition import VECTOR, phase
 
-PASSES = HOST.uses(
-    "DeepSpeedZeroOptimizer_Stage3",
-    *("_get_norm_groups", "check_overflow", "_prepare_fp32_grad_for_sub_group", "unscale_and_clip_grads"),
-    why="The kernels have made these passes over the gradient.",
-    patched=True,
-)
+_PASSES = ("_get_norm_groups", "check_overflow", "_prepare_fp32_grad_for_sub_group", "unscale_and_clip_grads")
+PASSES = HOST.replaces("DeepSpeedZeroOptimizer_Stage3", *_PASSES, why=NEEDLESS)
 
 
 class Stage3Wrapper(Protocol):

@@ -9,14 +9,9 @@ from torch import Tensor
 from ...registry import Original, shadowed
 from ..host import HOST, declare, nothing
 from ..topology import Piece
-from .base import WHY, Flat
+from .base import NEEDLESS, WHY, Flat
 
-PASSES = HOST.uses(
-    "DeepSpeedZeroOptimizer",
-    *("check_overflow", "unscale_and_clip_grads"),
-    why="The kernels have made these passes over the gradient.",
-    patched=True,
-)
+PASSES = HOST.replaces("DeepSpeedZeroOptimizer", "check_overflow", "unscale_and_clip_grads", why=NEEDLESS)
 
 
 class Linked(Protocol):
@@ -88,11 +83,11 @@ class Stage1And2(Stretches[ZeroWrapper]):
         for i, master in enumerate(self.masters):
             hollow = master.new_empty(()).expand_as(master)
             wrapper.averaged_gradients[i] = GradPartitionBufferGroup([], hollow)
-        with shadowed(
-            wrapper,
-            check_overflow=lambda *_, **__: setattr(wrapper, "overflow", overflow),
-            unscale_and_clip_grads=nothing,
-        ):
+
+        def check_overflow(*_: object, **__: object) -> None:
+            vars(wrapper)["overflow"] = overflow
+
+        with shadowed(wrapper, check_overflow=check_overflow, unscale_and_clip_grads=nothing):
             step()
 
 
