@@ -5,6 +5,7 @@ it. The net factor is the derivative of the result by the original loss, so auto
 """
 
 from collections.abc import Callable, MutableMapping
+from typing import Any, cast
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -57,8 +58,12 @@ class Marks:
         """What each marked part of `loss` was multiplied by, or None if that is not a constant."""
         if not ((nodes := list(self._marks)) and loss.requires_grad):
             return {}
-        if loss.grad_fn in nodes:
-            return {loss.grad_fn: torch.ones_like(loss)}
+        # Nearly always the loss was only scaled, which is followed without the cost of autograd's engine.
+        node, factor = cast(Any, loss.grad_fn), torch.ones_like(loss)
+        while type(node).__name__ in ("DivBackward0", "MulBackward0") and node.next_functions[1][0] is None:
+            node, factor = node.next_functions[0][0], node(factor)[0]
+        if node in nodes:
+            return {node: factor}
         edges = [GradientEdge(node, 0) for node in nodes]
         found = torch.autograd.grad(loss, edges, torch.ones_like(loss), create_graph=True, allow_unused=True)
         factors = {node: factor for node, factor in zip(nodes, found, strict=True) if factor is not None}
@@ -73,8 +78,8 @@ class Marks:
                 "before the backward, in the units of the loss that is given to it."
             )
         self._used.update(factors)
-        total = None
-        for node, factor in factors.items():
-            part = self._marks[node][1]().to(loss.device) * local(factor).sum().to(loss.device)
-            total = part if total is None else total + part
-        return total
+        parts = [
+            self._marks[node][1]().to(loss.device) * local(factor).to(loss.device).sum()
+            for node, factor in factors.items()
+        ]
+        return sum(parts[1:], parts[0]) if parts else None
