@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 from typing import Literal
@@ -11,9 +10,8 @@ import torch
 
 from ..kernels.table import Signature
 from ..rules.rule import Rule
-from . import threads  # noqa: F401 (it must see forks that come before the first step)
-from .interface import Bucket, ScalarStage, Shards
-from .torch_backend import TorchBucket, TorchScalars
+from . import threads, torch_backend  # noqa: F401 (`threads` must see forks that come before the first step)
+from .interface import Bucket, ScalarStage
 
 Backend = Literal["auto", "triton", "numba", "torch"]
 
@@ -54,7 +52,7 @@ def resolve(backend: Backend, device: torch.device) -> Backend:
     return backend
 
 
-def bucket_type(backend: Backend, signature: Signature) -> Callable[[Shards, list[int], Signature], Bucket]:
+def bucket_type(backend: Backend, signature: Signature) -> type[Bucket]:
     if backend == "triton":
         from .triton_backend import TritonBucket
 
@@ -64,7 +62,7 @@ def bucket_type(backend: Backend, signature: Signature) -> Callable[[Shards, lis
         from .numba_backend import NumbaBucket
 
         return NumbaBucket
-    return TorchBucket
+    return torch_backend.TorchBucket
 
 
 def scalar_device(device: torch.device) -> torch.device:
@@ -75,7 +73,7 @@ def scalar_device(device: torch.device) -> torch.device:
 @cache
 def scalar_stage(backend: Backend, device: torch.device, rule: Rule, normalised: bool) -> ScalarStage:
     if resolve(backend, device) == "triton":
-        from .triton_backend import TritonScalars
+        from . import triton_backend
 
-        return TritonScalars(rule, normalised)
-    return TorchScalars(rule, normalised)
+        return triton_backend.scalar_stage(rule, normalised)
+    return torch_backend.scalar_stage(rule, normalised)

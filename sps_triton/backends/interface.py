@@ -1,13 +1,14 @@
 """What a backend is given, and what it provides."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..kernels.table import Signature, Table
+from ..kernels.table import Signature, upload
 
 
 @dataclass
@@ -37,59 +38,50 @@ class Shards:
         return Shards(*([column[i] for i in members] if column else [] for column in vars(self).values()))
 
 
-class Bucket(Protocol):
+class Bucket(ABC):
     """Shards of one device and one `Signature`. It keeps no reference to their tensors."""
 
-    device: torch.device
+    def __init__(self, shards: Shards, members: list[int], signature: Signature) -> None:
+        self.device, self.members, self.signature = shards.x[members[0]].device, members, signature
 
+    @abstractmethod
     def reduce(self, shards: Shards, addresses: list[int], settings: Tensor, tracker: Tensor) -> Tensor:
         """Rows of partial sums, in float64. `addresses` are those of all of `shards.g`."""
 
+    @abstractmethod
     def update(self, shards: Shards, settings: Tensor, tracker: Tensor) -> None:
         """Step the shards of the last `reduce`."""
 
 
-class TableBucket:
-    """The part of a `Bucket` that the compiled backends share."""
+class TableBucket(Bucket):
+    """Keeps, on the device, the table that a compiled backend walks."""
 
     def __init__(self, shards: Shards, members: list[int], signature: Signature) -> None:
-        self.device = shards.x[members[0]].device
-        self.signature = signature
-        self._members = None if len(members) == len(shards.x) else members
-        rows = [
-            (
-                shards.x[i].data_ptr(),
-                shards.d[i].data_ptr() if shards.d else 0,
-                shards.v[i].data_ptr() if shards.v else 0,
-                shards.x[i].numel(),
-                shards.group[i],
-                shards.copies[i],
-                shards.seed[i],
-            )
-            for i in members
-        ]
-        self.table = Table(rows, self.device)
+        super().__init__(shards, members, signature)
+        self.sizes = [shards.x[i].numel() for i in members]
+        rows: list[int] = []
+        for i, size in zip(members, self.sizes, strict=True):
+            rows += (column[i].data_ptr() if column else 0 for column in (shards.x, shards.d, shards.v))
+            rows += size, shards.group[i], shards.copies[i], shards.seed[i]
+        self.rows = upload(rows, torch.int64, self.device)
+        self._addresses: list[int] = []
 
     def point_at(self, addresses: list[int]) -> None:
-        self.table.point_at(addresses if self._members is None else [addresses[i] for i in self._members])
+        if addresses != self._addresses:
+            self.gradients = upload([addresses[i] for i in self.members], torch.int64, self.device)
+            self._addresses = addresses
 
 
-@dataclass(frozen=True)
-class Losses:
-    """The first `count` entries of two vectors. Without targets of their own, `targets` is not read."""
+class Losses(NamedTuple):
+    """The first `length` entries of two vectors. Without targets of their own, `targets` is not read."""
 
     values: Tensor
     targets: Tensor
-    count: int
+    length: int
 
 
-class ScalarStage(Protocol):
-    """Computes on the device that holds the tracker."""
+type ScalarStage = Callable[[Tensor | None, Losses, Tensor, Tensor, Tensor, bool], None]
+"""(partials, losses, sums, settings, tracker, decide), on the device that holds the tracker.
 
-    def collect(
-        self, partials: Tensor, losses: Losses, sums: Tensor, settings: Tensor, tracker: Tensor, decide: bool
-    ) -> None:
-        """Write this rank's sums, and go on to `decide` if there is no other rank."""
-
-    def decide(self, sums: Tensor, settings: Tensor, tracker: Tensor) -> None:
-        """Turn the global sums into the step size."""
+Given `partials`, it writes this rank's sums. If `decide`, it turns the sums of all ranks into the step size.
+"""

@@ -1,7 +1,9 @@
 """Sorts a step's shards into buckets, again only when something about them has changed."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,15 +28,25 @@ class Plan:
         self._backend = backend
         self._direction = direction
         self._description: object = None
+        self._unchanged: Callable[..., bool] = _never
         self._buckets: list[Bucket] = []
 
     def reduce(self, shards: Shards, settings: Tensor, tracker: Tensor, exact: bool) -> Tensor:
         """Rows of partial sums, on the tracker's device. They come from the gradient alone unless `exact`."""
         addresses = _gradient_addresses(shards.g)
-        description = _describe(shards, addresses), exact
-        if description != self._description:
+        written = shards.x + shards.d + shards.v
+        real = all(addresses) or list(map(bool, addresses))
+        description = (
+            list(map(Tensor.data_ptr, written)),
+            real,
+            shards.group,
+            shards.copies,
+            shards.seed,
+            exact,
+        )
+        if description != self._description or not self._unchanged(*written, *shards.g):
             self._buckets = self._sort(shards, exact)
-            self._description = description
+            self._description, self._unchanged = description, _watch(written + shards.g)
         partials = [
             bucket.reduce(shards, addresses, *_beside(bucket, settings, tracker)).to(tracker.device)
             for bucket in self._buckets
@@ -102,23 +114,18 @@ def _gradient_addresses(gradients: list[Tensor]) -> list[int]:
         ) from None
 
 
-def _describe(shards: Shards, gradient_addresses: list[int]) -> object:
-    """All that a bucket depends on, but for where the gradients are."""
-    written = shards.x + shards.d + shards.v
-    arrays = written + shards.g
-    return (
-        list(map(Tensor.data_ptr, written)),
-        all(gradient_addresses) or list(map(bool, gradient_addresses)),
-        list(map(Tensor.numel, arrays)),
-        [array.dtype for array in arrays],
-        all(map(Tensor.is_contiguous, arrays))
-        or [a.is_contiguous() or (a.shape, a.stride()) for a in arrays],
-        any(map(Tensor.is_neg, shards.g)) and list(map(Tensor.is_neg, shards.g)),
-        list(map(type, shards.g)),
-        shards.group,
-        shards.copies,
-        shards.seed,
-    )
+def _never(*_: Tensor) -> bool:
+    return False
+
+
+def _watch(arrays: list[Tensor]) -> Callable[..., bool]:
+    """Tells whether as many tensors have the classes, types, devices, shapes and strides of these."""
+    try:
+        # The compiler's check takes a third of the time of asking each tensor for those from Python.
+        guards: Any = torch._C._dynamo.guards.TensorGuards
+        return guards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    except (AttributeError, TypeError):
+        return _never
 
 
 def _check(arrays: list[Tensor]) -> None:

@@ -6,21 +6,17 @@ from dataclasses import dataclass
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton import JITFunction
 
 from ..formulas.records import PARTIAL_WIDTH
-from ..kernels.table import Signature, storage
+from ..kernels.table import Signature, grid, storage
 from ..kernels.triton_dialect import LAYOUT, translate
 from ..kernels.triton_passes import reduce_kernel, update_kernel
 from ..kernels.triton_step_size import step_size_kernel
 from ..rules.rule import Rule
-from .interface import Losses, Shards, TableBucket
+from .interface import Losses, ScalarStage, Shards, TableBucket
 
-_TYPES = {
-    torch.float16: tl.float16,
-    torch.bfloat16: tl.bfloat16,
-    torch.float32: tl.float32,
-    torch.float64: tl.float64,
-}
+_TYPES = {getattr(torch, name): getattr(tl, name) for name in ("float16", "bfloat16", "float32", "float64")}
 
 # For every launch. Triton's default for fused multiply-adds changes between versions.
 _ALWAYS = {"LAYOUT": LAYOUT, "enable_fp_fusion": True}
@@ -42,6 +38,9 @@ class Tuning:
         # One vector length for all arrays: otherwise Triton moves values between threads to mix them.
         vector = 16 // max(dtype.itemsize for dtype in dtypes)
         return {"VECTOR": vector, "BLOCK": 32 * self.warps * self.vectors * vector, "num_warps": self.warps}
+
+    def grid(self, bucket: TableBucket, block: int) -> tuple[Tensor, int]:
+        return grid(bucket.sizes, bucket.device, unit=block * self.blocks, most=self.programs)
 
 
 # In the sweep of benchmarks/speed/tune.py on an H200 these are within 4% of the best shape for each rule
@@ -84,52 +83,52 @@ class TritonBucket(TableBucket):
             "STATES": kept,
             "UPDATE": translate(signature.direction.update),
         }
-        table = self.table
-        self._reduce_grid = table.grid(
-            unit=self._reduce_options["BLOCK"] * REDUCE.blocks, most=REDUCE.programs
-        )
-        self._update_grid = table.grid(
-            unit=self._update_options["BLOCK"] * UPDATE.blocks, most=UPDATE.programs
-        )
-        self._partials = table.rows.new_empty(self._reduce_grid.programs, PARTIAL_WIDTH, dtype=torch.float64)
+        self._reduce_grid = REDUCE.grid(self, self._reduce_options["BLOCK"])
+        self._update_grid = UPDATE.grid(self, self._update_options["BLOCK"])
+        self._partials = self.rows.new_empty(len(self._reduce_grid[0]), PARTIAL_WIDTH, dtype=torch.float64)
+
+    def _launch(
+        self, kernel: JITFunction, cut: tuple[Tensor, int], *buffers: Tensor, **options: object
+    ) -> None:
+        work, chunk = cut
+        with _on(self.device):
+            kernel[(len(work),)](work, self.rows, self.gradients, chunk, *buffers, **options)
 
     def reduce(self, shards: Shards, addresses: list[int], settings: Tensor, tracker: Tensor) -> Tensor:
         self.point_at(addresses)
-        table, grid = self.table, self._reduce_grid
-        with _on(self.device):
-            reduce_kernel[(grid.programs,)](
-                grid.work, table.rows, table.gradients, settings, tracker, self._partials, grid.chunk,
-                **self._reduce_options,
-            )  # fmt: skip
+        self._launch(
+            reduce_kernel, self._reduce_grid, settings, tracker, self._partials, **self._reduce_options
+        )
         return self._partials
 
     def update(self, shards: Shards, settings: Tensor, tracker: Tensor) -> None:
-        table, grid = self.table, self._update_grid
-        with _on(self.device):
-            update_kernel[(grid.programs,)](
-                grid.work, table.rows, table.gradients, settings, tracker, grid.chunk, **self._update_options
+        self._launch(update_kernel, self._update_grid, settings, tracker, **self._update_options)
+
+
+def scalar_stage(rule: Rule, normalised: bool) -> ScalarStage:
+    """As one program."""
+    options = {
+        "CHOOSE": translate(rule.choose),
+        "WIDTH": len(rule.state),
+        "NORMALISED": normalised,
+        **_ALWAYS,
+    }
+
+    def run(
+        partials: Tensor | None, losses: Losses, sums: Tensor, settings: Tensor, tracker: Tensor, decide: bool
+    ) -> None:
+        rows = 0 if partials is None else len(partials)
+        with _on(tracker.device):
+            step_size_kernel[(1,)](
+                partials,
+                rows,
+                *losses,
+                sums,
+                settings,
+                tracker,
+                decide,
+                num_warps=16 if rows else 1,
+                **options,
             )
 
-
-class TritonScalars:
-    """The `ScalarStage` as one program."""
-
-    def __init__(self, rule: Rule, normalised: bool) -> None:
-        self._options = {"CHOOSE": translate(rule.choose), "WIDTH": len(rule.state), "NORMALISED": normalised}
-        self._options |= _ALWAYS
-
-    def collect(
-        self, partials: Tensor, losses: Losses, sums: Tensor, settings: Tensor, tracker: Tensor, decide: bool
-    ) -> None:
-        with _on(tracker.device):
-            step_size_kernel[(1,)](
-                partials, len(partials), losses.values, losses.targets, losses.count, sums, settings, tracker,
-                COLLECT=True, DECIDE=decide, ROWS=2048, num_warps=16, **self._options,
-            )  # fmt: skip
-
-    def decide(self, sums: Tensor, settings: Tensor, tracker: Tensor) -> None:
-        with _on(tracker.device):
-            step_size_kernel[(1,)](
-                sums, 0, sums, sums, 0, sums, settings, tracker,
-                COLLECT=False, DECIDE=True, ROWS=1, num_warps=1, **self._options,
-            )  # fmt: skip
+    return run

@@ -254,9 +254,7 @@ class Engine(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         defaults = dict(state.get("defaults") or self.defaults)
-        self.fresh = vars(self).get(
-            "fresh"
-        )  # an optimizer that was pickled whole may be older than the argument
+        vars(self).setdefault("fresh", None)  # a pickled optimizer may be older than the argument
         super().__setstate__(state)
         self.defaults = defaults  # torch adds a flag of its own optimizers
         if "stepper" not in vars(self):

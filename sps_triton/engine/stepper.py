@@ -52,7 +52,7 @@ class Stepper:
         scalars = scalar_stage(self._backend, device, rule, self._direction.normalised)
 
         partials = self._plan.reduce(shards, settings, tracker, exact=rule.exact)
-        scalars.collect(partials, losses, sums, settings, tracker, decide=ranks.size == 1)
+        scalars(partials, losses, sums, settings, tracker, ranks.size == 1)
         if ranks.size > 1:
             checking = presumed is not None and not recording
             if checking:
@@ -62,7 +62,7 @@ class Stepper:
             if checking:
                 self.replicas_verified = replicas.verify(sums, ranks)
                 sums[FIRST_REPLICA:] = 0
-            scalars.decide(sums, settings, tracker)
+            scalars(None, losses, sums, settings, tracker, True)
         self._plan.update(shards, settings, tracker)
 
         if recording:

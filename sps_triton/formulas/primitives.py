@@ -34,8 +34,7 @@ def exp(a: Value) -> Value:
     return a.exp() if isinstance(a, torch.Tensor) else math.exp(a)
 
 
-def magnitude(a: Value) -> Value:
-    return abs(a)
+magnitude: Formula = abs
 
 
 def load(buffer: Buffer, start: Value, count: Value) -> Value:

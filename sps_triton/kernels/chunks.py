@@ -1,21 +1,17 @@
 """The scalar work around each chunk of a pass, which all backends share."""
 
-from ..formulas.primitives import Buffer, Value, cast, where
+from ..formulas.primitives import Buffer, Formula, Value, cast, where
 from ..formulas.records import read_group, read_move, read_run, read_settings
 from ..formulas.scalars import ratio
 
 
-def before_reduce(settings: Buffer, tracker: Buffer, group: Value, real: Value) -> Value:
-    """What multiplies the gradient, and the group, the move and the `t` for a direction's `prepare`."""
-    factor = cast(1 / read_settings(settings).grad_scale, real)
-    return factor, read_group(settings, group), read_move(tracker), read_run(tracker).step + 1
-
-
-def before_update(settings: Buffer, tracker: Buffer, group: Value, real: Value) -> Value:
-    """The same, once the step has been decided."""
-    move = read_move(tracker)
-    factor = cast(move.clip / read_settings(settings).grad_scale, real)
-    return factor, read_group(settings, group), move, read_run(tracker).step
+def begin(
+    settings: Buffer, tracker: Buffer, group: Value, prepare: Formula, real: Value, decided: Value
+) -> Value:
+    """What multiplies the gradient, the direction's coefficients, and `t`, before or after the decision."""
+    move, t = read_move(tracker), read_run(tracker).step + (0 if decided else 1)
+    factor = cast((move.clip if decided else 1.0) / read_settings(settings).grad_scale, real)
+    return factor, prepare(read_group(settings, group), move, t, real), t
 
 
 def weigh(

@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 import torch
@@ -69,36 +68,14 @@ def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return sent
 
 
-@dataclass(frozen=True)
-class Grid:
-    """The tensors cut into chunks, one for each program: `work[i]` is a row and a chunk of that row."""
+def grid(sizes: Sequence[int], device: torch.device, *, unit: int, most: int) -> tuple[torch.Tensor, int]:
+    """The tensors cut into chunks, one for each program: each one's row and place in it, and their length.
 
-    work: torch.Tensor
-    chunk: int
-    programs: int
-
-
-class Table:
-    """The rows and the gradients' addresses, on the device."""
-
-    def __init__(self, rows: Sequence[Sequence[int]], device: torch.device) -> None:
-        self.device = device
-        self.rows = upload(list(chain.from_iterable(rows)), torch.int64, device)
-        self.gradients = self.rows  # until `point_at`
-        self._sizes = [row[SIZE] for row in rows]
-        self._addresses: Sequence[int] = ()
-
-    def grid(self, *, unit: int, most: int) -> Grid:
-        """Chunks of a multiple of `unit`, so large that there are at most `most` and one for each tensor."""
-        chunk = unit * -(-sum(self._sizes) // (unit * most))
-        # Not in torch, whose threads would hang in a forked process.
-        counts = (np.array(self._sizes) + chunk - 1) // chunk
-        row = np.repeat(np.arange(len(counts)), counts)
-        part = np.arange(len(row)) - (counts.cumsum() - counts)[row]
-        work = torch.from_numpy(np.stack([row, part], axis=1).astype(np.int32))
-        return Grid(_send(work, self.device), chunk, len(row))
-
-    def point_at(self, gradient_addresses: Sequence[int]) -> None:
-        if gradient_addresses != self._addresses:
-            self.gradients = upload(gradient_addresses, torch.int64, self.device)
-            self._addresses = gradient_addresses
+    That is a multiple of `unit`, so large that there are at most `most` and one for each tensor.
+    """
+    chunk = unit * -(-sum(sizes) // (unit * most))
+    # Not in torch, whose threads would hang in a forked process.
+    counts = (np.array(sizes) + chunk - 1) // chunk
+    row = np.repeat(np.arange(len(counts)), counts)
+    part = np.arange(len(row)) - (counts.cumsum() - counts)[row]
+    return _send(torch.from_numpy(np.stack([row, part], axis=1).astype(np.int32)), device), chunk

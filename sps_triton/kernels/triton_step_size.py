@@ -11,6 +11,7 @@ add_losses = translate(stage.add_losses)
 decide = translate(stage.decide)
 
 PARTIAL_WIDTH = tl.constexpr(records.PARTIAL_WIDTH)
+ROWS = tl.constexpr(2048)
 
 
 @triton.jit(do_not_specialize=["rows", "count"])
@@ -23,19 +24,17 @@ def step_size_kernel(
     sums_ptr: Value,
     settings_ptr: Value,
     tracker_ptr: Value,
-    COLLECT: tl.constexpr,
     DECIDE: tl.constexpr,
     CHOOSE: tl.constexpr,
     WIDTH: tl.constexpr,
     NORMALISED: tl.constexpr,
     LAYOUT: tl.constexpr,
-    ROWS: tl.constexpr,
 ) -> None:
     """Add up this rank's sums, and turn the global ones into a step size.
 
     One process does both in one launch. Several put their all-reduce between two.
     """
-    if COLLECT:
+    if partials_ptr is not None:
         columns = tl.arange(0, PARTIAL_WIDTH)
         totals = tl.zeros([ROWS, PARTIAL_WIDTH], tl.float64)
         done = 0

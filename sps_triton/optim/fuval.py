@@ -109,10 +109,8 @@ class FUVAL(PolyakOptimizer):
             weights = torch.zeros_like(targets).index_add_(0, rows, share)
             ranks.add_up(weights)
             mean, batch, drawn = weights @ targets, slice(None), weights > 0
-        tracker, options = (
-            self.tracker,
-            {"slack": self.target_step, "damping": self.target_step / self.weight_step},
-        )
+        tracker = self.tracker
+        options = {"slack": self.target_step, "damping": self.target_step / self.weight_step}
         tracker.follow(self.param_groups)
         if self._written != (options, tracker.loads):
             tracker.replace(tracker.values() | options)

@@ -63,7 +63,6 @@ def compile_all():
     import triton
 
     from sps_triton.backends import choice, plan
-    from sps_triton.backends.triton_backend import TritonScalars
 
     compiled = []
     run = triton.JITFunction.run
@@ -78,9 +77,9 @@ def compile_all():
             give_gradients(params)
             optimizer = case[0](params, state_dtype=case[2], safeguard=case not in PUBLISHED)
             optimizer.step(loss=torch.tensor(1.0))
-            TritonScalars(optimizer.tracker.rule, optimizer.DIRECTION.normalised).decide(
-                *[torch.zeros(32, dtype=torch.float64)] * 3
-            )
+            sums = torch.zeros(32, dtype=torch.float64)
+            scalars = choice.scalar_stage("auto", sums.device, optimizer.tracker.rule, True)
+            scalars(None, optimizer.window.losses(sums.device), sums, sums, sums, True)
             results[target, case] = [(kernel.name, code_of(kernel, target)) for kernel in compiled]
             compiled.clear()
     return results
