@@ -93,3 +93,13 @@ def test_a_release_below_the_floor_is_refused_and_no_release_is_too_new(host, mo
     monkeypatch.setitem(registry.FLOORS, host.package, "10.1")
     with pytest.raises(RuntimeError, match=r"needs \w+ 10\.1 or later, not 3\.0"):
         host.require()
+
+
+def test_a_vendors_build_of_the_oldest_release_is_accepted(host, monkeypatch):
+    monkeypatch.setitem(registry.FLOORS, host.package, "2.11")
+    library = importlib.import_module(host.package)
+    library.__version__ = "2.11.0a0+1a2b3c.nv26.01"
+    host.require()
+    library.__version__ = "2.10.0a0+1a2b3c.nv25.11"
+    with pytest.raises(RuntimeError, match=r"needs \w+ 2\.11 or later"):
+        host.require()

@@ -46,7 +46,9 @@ TENSORS = {f"zero{stage}": Case(stage) for stage in (0, 1, 2, 3)}
 TENSORS["BF16_Optimizer"] = PIPELINES["zero1-BF16_Optimizer"]
 EXPERTS = {f"zero{stage}": Case(stage) for stage in (0, 1, 2)}
 EXPERTS["offload"] = Case(2, zero=OFFLOAD)
-EXPERTS["BF16_Optimizer"] = Case(1, "SPSIMA", "bf16", extra=FP32_SUMS)
+# At this model's Polyak step, bf16 alone moves one process by 5e-3. So that step is compared in fp32.
+EXPERTS["polyak"] = Case(1, "SPSIMA", params={"fresh": False})
+EXPERTS["BF16_Optimizer"] = Case(1, "SPSIMA", "bf16", params={"fresh": True}, extra=FP32_SUMS)
 AUTO_TP = {"tensor_parallel": {"autotp_size": 2}}
 AUTO_EP = {"expert_parallel": {"enabled": True, "autoep_size": 2, "use_grouped_mm": False}}
 
