@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import transformers
 
 Shapes = list[tuple[int, ...]]
 
 
 def _shapes(model: str, config: str, **sizes: Any) -> Shapes:
+    import transformers
+
     with torch.device("meta"):
         built = getattr(transformers, model)(getattr(transformers, config)(**sizes))
     return [tuple(parameter.shape) for parameter in built.parameters()]
@@ -40,8 +41,16 @@ def _odd(count: int) -> Shapes:
     return [(draw.randrange(1, 20000),) for _ in range(count)]
 
 
+def _gpt2(width: int = 768) -> Shapes:
+    """Written out, so that a sweep need not import Transformers."""
+    sides = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+    attention, output, up, down = ([shape, shape[1:]] for shape in sides)
+    norm: Shapes = [(width,)] * 2
+    return [(50257, width), (1024, width), *(norm + attention + output + norm + up + down) * 12, *norm]
+
+
 WORKLOADS: dict[str, Callable[[], Shapes]] = {
-    "gpt2": lambda: _shapes("GPT2Model", "GPT2Config"),
+    "gpt2": _gpt2,
     "llama-1b": lambda: _llama(2048, 8192, 16, 32),
     "resnet-50": lambda: _shapes("ResNetForImageClassification", "ResNetConfig", num_labels=1000),
     "lora": lambda: _lora(rank=2),

@@ -57,11 +57,11 @@ def bucket_type(backend: Backend, signature: Signature) -> type[Bucket]:
         from .triton_backend import TritonBucket
 
         return TritonBucket
-    # Numba has no half-precision type.
-    if backend == "numba" and torch.float16 not in (signature.x, signature.g):
-        from .numba_backend import NumbaBucket
+    if backend == "numba":
+        from .numba_backend import CONVERTS_FLOAT16, NumbaBucket
 
-        return NumbaBucket
+        if CONVERTS_FLOAT16 or torch.float16 not in (signature.x, signature.g):
+            return NumbaBucket
     return torch_backend.TorchBucket
 
 

@@ -24,6 +24,8 @@ class Shards:
     d: list[Tensor] = field(default_factory=list)
     v: list[Tensor] = field(default_factory=list)
     """The first and the second tensor of the state. A list is empty if the direction does not keep it."""
+    scales: list[Tensor] = field(default_factory=list)
+    """Of 8-bit state, and otherwise empty: a row for each block, with a byte for d and one for v."""
     group: list[int] = field(default_factory=list)
     copies: list[int] = field(default_factory=list)
     """How many ranks hold the same elements."""
@@ -61,7 +63,10 @@ class TableBucket(Bucket):
         self.sizes = [shards.x[i].numel() for i in members]
         rows: list[int] = []
         for i, size in zip(members, self.sizes, strict=True):
-            rows += (column[i].data_ptr() if column else 0 for column in (shards.x, shards.d, shards.v))
+            rows += (
+                column[i].data_ptr() if column else 0
+                for column in (shards.x, shards.d, shards.v, shards.scales)
+            )
             rows += size, shards.group[i], shards.copies[i], shards.seed[i]
         self.rows = upload(rows, torch.int64, self.device)
         self._addresses: list[int] = []

@@ -13,6 +13,7 @@ from ..formulas.records import PARTIAL_WIDTH
 from ..kernels.table import Signature
 from .choice import Backend, bucket_type, resolve, scalar_device
 from .interface import Bucket, Shards
+from .torch_chunks import blocks
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -34,7 +35,7 @@ class Plan:
     def reduce(self, shards: Shards, settings: Tensor, tracker: Tensor, exact: bool) -> Tensor:
         """Rows of partial sums, on the tracker's device. They come from the gradient alone unless `exact`."""
         addresses = _gradient_addresses(shards.g)
-        written = shards.x + shards.d + shards.v
+        written = shards.x + shards.d + shards.v + shards.scales
         real = all(addresses) or list(map(bool, addresses))
         description = (
             list(map(Tensor.data_ptr, written)),
@@ -67,7 +68,7 @@ class Plan:
         extents = []
         for i, x in enumerate(shards.x):
             arrays = shards.arrays(i)
-            _check(arrays)
+            _check(arrays, shards.scales[i] if shards.scales else None)
             if x.numel() == 0:
                 continue
             backend = resolve(self._backend, x.device)
@@ -128,14 +129,27 @@ def _watch(arrays: list[Tensor]) -> Callable[..., bool]:
         return _never
 
 
-def _check(arrays: list[Tensor]) -> None:
+def _check(arrays: list[Tensor], scales: Tensor | None) -> None:
     x, g, *state = arrays
     if x.dtype not in DTYPES or g.dtype not in DTYPES:
         raise ValueError(
             f"A parameter is {x.dtype} with a {g.dtype} gradient. The Polyak optimizers train float32, "
             "bfloat16, float16 and float64 tensors: convert it, or freeze it with requires_grad_(False)."
         )
-    if any(a.shape != x.shape or a.device != x.device for a in arrays) or len({s.dtype for s in state}) > 1:
+    alike = (
+        all(a.shape == x.shape and a.device == x.device for a in arrays) and len({s.dtype for s in state}) < 2
+    )
+    if scales is None:
+        alike &= all(s.dtype in DTYPES for s in state)
+    else:
+        wanted = (blocks(x.numel()), len(state)), x.device, torch.uint8, torch.int8
+        alike &= (
+            scales.shape,
+            scales.device,
+            scales.dtype,
+            state[0].dtype,
+        ) == wanted and scales.is_contiguous()
+    if not alike:
         found = ", ".join(f"{tuple(a.shape)} {a.dtype} on {a.device}" for a in arrays)
         raise ValueError(
             f"A parameter, its gradient and its optimizer state no longer match: {found}. After resizing a "

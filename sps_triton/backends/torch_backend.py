@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from ..formulas.packing import noise_at
 from ..formulas.primitives import Buffer, Value, store
 from ..formulas.records import PARTIAL_WIDTH, read_move
 from ..formulas.rounding import WIDE, narrow, noise_key
@@ -14,10 +15,7 @@ from ..kernels.table import storage
 from ..rules import stage
 from ..rules.rule import Rule
 from .interface import Bucket, Losses, ScalarStage, Shards
-
-# A chunk's temporaries fit in a CPU's cache; on an accelerator a chunk has to outweigh its launches.
-CPU_CHUNK = 1 << 16
-DEVICE_CHUNK = 1 << 22
+from .torch_chunks import chunks, packed, unpacked
 
 
 def readable(buffer: Tensor) -> Buffer:
@@ -33,32 +31,17 @@ def _writable(buffer: Tensor) -> Iterator[Buffer]:
         buffer.numpy()[:] = values
 
 
-def _chunks(arrays: list[Tensor], limit: int) -> Iterator[list[Tensor]]:
-    """Matching views of at most `limit` elements, in the order of the first array's memory."""
-    first = arrays[0]
-    order = sorted(range(first.ndim), key=first.stride, reverse=True)
-    arrays = [array.permute(order) for array in arrays]
-    if all(array.is_contiguous() for array in arrays):
-        arrays = [array.view(-1) for array in arrays]
-    inner = first.numel() // len(arrays[0])
-    if inner <= limit:
-        yield from map(list, zip(*(array.split(limit // inner) for array in arrays), strict=True))
-    else:
-        for rows in zip(*arrays, strict=True):
-            yield from _chunks(list(rows), limit)
-
-
 class TorchBucket(Bucket):
     """For whatever the compiled backends do not take."""
 
-    @property
-    def _limit(self) -> int:
-        return CPU_CHUNK if self.device.type == "cpu" else DEVICE_CHUNK
-
-    def _operands(self, chunk: list[Tensor], factor: Value, states: int) -> list[Tensor]:
-        """g, d and v in the type of the arithmetic; g stands in for those that are not read."""
-        g, *state = (array.to(self.signature.real) for array in chunk[1 : 2 + states])
-        return [g * factor, *state, g, g][:3]
+    def _operands(self, shards: Shards, i: int, factor: Value, states: int) -> Iterator[Value]:
+        """Each chunk's views and scales, and its g, d and v. g stands in for state that is not read."""
+        real = self.signature.real
+        for chunk, scales in chunks(shards.arrays(i), shards.scales[i] if shards.scales else None):
+            g, state = chunk[1].to(real), chunk[2 : 2 + states]
+            if scales is not None:
+                state = [unpacked(codes, scales, slot) for slot, codes in enumerate(state)]
+            yield chunk, scales, [g * factor, *(array.to(real) for array in state), g, g][:3]
 
     def reduce(self, shards: Shards, addresses: list[int], settings: Tensor, tracker: Tensor) -> Tensor:
         signature, prepare, home = self.signature, self.signature.direction.prepare, settings.device
@@ -67,8 +50,7 @@ class TorchBucket(Bucket):
         for row, i in zip(partials, self.members, strict=True):
             factor, coefficients, _ = begin(options, scalars, shards.group[i], prepare, signature.real, False)
             totals = torch.zeros(3, dtype=torch.float64, device=home)
-            for chunk in _chunks(shards.arrays(i), self._limit):
-                g, d, v = self._operands(chunk, factor, signature.states[0])
+            for _, _, (g, d, v) in self._operands(shards, i, factor, signature.states[0]):
                 terms = *signature.terms(g, d, v, coefficients), g * g
                 totals += torch.stack([term.sum() for term in terms]).to(home)
             norm, inner, squares = readable(totals)
@@ -88,15 +70,19 @@ class TorchBucket(Bucket):
         for i in self.members:
             factor, coefficients, t = begin(options, scalars, shards.group[i], prepare, signature.real, True)
             start = noise_key(t, shards.seed[i])
-            for chunk in _chunks(shards.arrays(i), self._limit):
+            for chunk, scales, operands in self._operands(shards, i, factor, signature.states[1]):
                 x = chunk[0].to(signature.real)
-                operands = self._operands(chunk, factor, signature.states[1])
                 results = signature.direction.update(x, *operands, coefficients)
-                if storages != (WIDE, WIDE):
+                if storages != (WIDE, WIDE) or signature.packed:
                     index = (torch.arange(x.numel(), device=x.device) + start).int().view(x.shape)
                     results = narrow(results[0], results[1], results[2], index, *storages)
                     start = start + x.numel()
-                for array, result in zip([chunk[0], *chunk[2:]], results, strict=False):
+                writes = list(zip([chunk[0], *chunk[2:]], results, strict=False))
+                if signature.packed:
+                    noise, state, writes = noise_at(index), writes[1:], writes[:1]
+                    for slot, (codes, values) in enumerate(state):
+                        writes += zip((codes, scales[:, slot]), packed(values, noise, slot), strict=True)
+                for array, result in writes:
                     array.copy_(result if accepted is True else torch.where(accepted, result, array))
 
 

@@ -17,9 +17,9 @@ from ..kernels.table import capturing
 from ..rules import default, published
 from ..rules.rule import Rule, Weights
 from ..sharding import Group, Groups, Part, Ranks
-from . import loading, options
+from . import loading, options, packed
 from .options import BatchTarget, Options, ParamGroup
-from .state import new_state
+from .state import new_state, restored_state
 from .stepper import Stepper
 from .survey import survey
 from .tracker import Tracker
@@ -86,6 +86,8 @@ class Engine(Optimizer):
         self._weights: Weights | None = None
         self._started_at = -1  # the tracker's `loads` when the rule last saw them
         self._unsurveyed: list[Tensor] = []
+        self.stretches: dict[Tensor, list[slice]] = {}
+        """Set by the adapter of a host that steps a flat parameter as several shards: where those lie."""
         self.sole_holder = False
         """Set by the adapter of a host that gives each rank's optimizer different parameters."""
 
@@ -131,7 +133,7 @@ class Engine(Optimizer):
             shards.group += [index] * len(seeds)
             shards.seed += seeds
         trained = shards.x
-        shards.d, shards.v = self.state_of(trained)
+        shards.d, shards.v, shards.scales = self.state_of(trained)
         if sharding.all_whole(trained):
             shards.copies = [1 if self.sole_holder else ranks.size] * len(trained)
         else:
@@ -142,11 +144,12 @@ class Engine(Optimizer):
             )
         return trained, shards
 
-    def state_of(self, parameters: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """d and v of each parameter, made on first use. A list is empty if the direction does not keep it."""
+    def state_of(self, parameters: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """d, v and the scales of each parameter, made on first use. A list is empty if those are not kept."""
         keys = self.STATE_KEYS
         if not keys:
-            return [], []
+            return [], [], []
+        keys += (packed.SCALES,) * (self.state_dtype == torch.int8)
         # Hashing a tensor runs Python code, and the state is usually in this order already.
         in_order = len(parameters) == len(self.state) and all(map(is_, parameters, self.state))
         states = list(self.state.values() if in_order else map(self.state.__getitem__, parameters))
@@ -154,10 +157,16 @@ class Engine(Optimizer):
             columns = [[state[key] for state in states] for key in keys]
         except KeyError:
             for parameter, state in zip(parameters, states, strict=True):
-                if keys[0] not in state:
-                    state.update(new_state(parameter, keys, self.state_dtype))
+                if keys[-1] not in state:  # a host may have loaded the others past `load_state_dict`
+                    state.update(self._own_state(parameter, state))
             columns = [[state[key] for state in states] for key in keys]
-        return columns[0], columns[1] if len(keys) > 1 else []
+        scales = columns.pop() if keys[-1] == packed.SCALES else []
+        return columns[0], columns[1] if len(columns) > 1 else [], scales
+
+    def _own_state(self, parameter: Tensor, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The values in `saved` as this optimizer keeps them, or zeros if it has none."""
+        how = self.STATE_KEYS, self.state_dtype, self.stretches.get(parameter)
+        return restored_state(parameter, saved, *how) if how[0][0] in saved else new_state(parameter, *how)
 
     def take_step(
         self,
@@ -240,11 +249,18 @@ class Engine(Optimizer):
     def state_dict(self) -> StateDict:
         """Tensors and plain values. Each group holds the optimizer's name, the format and the tracker."""
         self.tracker.record(self.param_groups)
-        return super().state_dict()
+        # As a hook, this runs before those that read the result.
+        with self.register_state_dict_post_hook(Engine._unpack, prepend=True):
+            return super().state_dict()
+
+    def _unpack(self, saved: StateDict) -> None:
+        for name, parameter in loading.names(self, saved).items():
+            if packed.SCALES in (state := saved["state"].get(name, ())):
+                saved["state"][name] = packed.unpack(state, self.STATE_KEYS, self.stretches.get(parameter))
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Continue from `state_dict`, or refuse it and change nothing."""
-        with loading.own_restore(self, self.tracker, self.STATE_KEYS, self.state_dtype):
+        with loading.own_restore(self, self.tracker, self.STATE_KEYS, self._own_state):
             super().load_state_dict(state_dict)
         self.window.clear()
 

@@ -1,14 +1,12 @@
 """Checks a saved state as a whole, and only then gives it to the parameters."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, StateDict
 
-from .state import restored_state
 from .tracker import Tracker
 
 # Adam's keys. DeepSpeed's checkpoints have all three, whichever the direction keeps.
@@ -17,7 +15,10 @@ _RESERVED = ("exp_avg", "exp_avg_sq", "step")
 
 @contextmanager
 def own_restore(
-    optimizer: Optimizer, tracker: Tracker, keys: tuple[str, ...], dtype: torch.dtype | None
+    optimizer: Optimizer,
+    tracker: Tracker,
+    keys: tuple[str, ...],
+    restore: Callable[[Tensor, Mapping[str, Tensor]], dict[str, Tensor]],
 ) -> Iterator[None]:
     """Inside this, torch's `load_state_dict` leaves the tensors under `keys` to us, and loads the rest."""
     restored: dict[Tensor, dict[str, Tensor]] = {}
@@ -26,11 +27,11 @@ def own_restore(
         for group in saved["param_groups"]:
             tracker.check(group)
         rest = dict(saved["state"])
-        for name, parameter in _names(optimizer, saved).items():
+        for name, parameter in names(optimizer, saved).items():
             state = rest.pop(name, None) or {}
             if any(key in state for key in keys):
                 _check(parameter, state, keys)
-                restored[parameter] = restored_state(parameter, state, keys, dtype)
+                restored[parameter] = restore(parameter, state)
             # A wrapper such as Lookahead keeps its own entries beside ours.
             if others := {key: value for key, value in state.items() if key not in (*keys, *_RESERVED)}:
                 rest[name] = others
@@ -48,7 +49,7 @@ def own_restore(
         yield
 
 
-def _names(optimizer: Optimizer, saved: StateDict) -> dict[object, Tensor]:
+def names(optimizer: Optimizer, saved: StateDict) -> dict[object, Tensor]:
     """Each parameter, by its key in the saved state."""
     sides = [
         [group["params"] for group in groups] for groups in (saved["param_groups"], optimizer.param_groups)
@@ -70,4 +71,8 @@ def _check(parameter: Tensor, saved: Mapping[str, object], keys: tuple[str, ...]
             raise ValueError(
                 f"The saved {key} of a parameter of shape {tuple(parameter.shape)} {found}: load the state "
                 "into an optimizer over the same parameters, in the same order."
+            )
+        if not tensor.is_floating_point():
+            raise ValueError(
+                f"The saved {key} is {tensor.dtype}: save optimizer.state_dict(), not its `state`."
             )

@@ -84,8 +84,8 @@ _ALLOWED: dict[str, tuple[Callable[[Any], bool], str]] = {
     "weight_step": (lambda v: _number(v) and v > 0, "a positive number"),
     "target_step": (lambda v: _number(v) and v > 0, "a positive number"),
     "state_dtype": (
-        lambda v: v in (None, torch.bfloat16, torch.float32, torch.float64),
-        "torch.bfloat16, torch.float32, torch.float64 or None (float16 cannot hold a second moment)",
+        lambda v: v in (None, torch.int8, torch.bfloat16, torch.float32, torch.float64),
+        "torch.int8, torch.bfloat16, torch.float32, torch.float64 or None (float16 has too small a range)",
     ),
     "backend": (lambda v: v in get_args(Backend), " or ".join(map(repr, get_args(Backend)))),
     "process_group": (

@@ -6,14 +6,20 @@ import torch
 from torch import Tensor
 
 from ..kernels.table import capturing
+from . import packed
+from .packed import Stretches
 
 UNPREPARED = "Take one ordinary step before you capture the optimizer in a CUDA graph."
 
 
-def new_state(parameter: Tensor, keys: tuple[str, ...], dtype: torch.dtype | None) -> dict[str, Tensor]:
+def new_state(
+    parameter: Tensor, keys: tuple[str, ...], dtype: torch.dtype | None, stretches: Stretches
+) -> dict[str, Tensor]:
     """Zeros, laid out as the parameter is."""
     if capturing(parameter.device):
         raise RuntimeError(UNPREPARED)
+    if dtype == torch.int8:
+        return packed.zeros(parameter, keys, stretches)
     if dtype is None:
         compact = parameter.dtype == torch.bfloat16
         dtype = parameter.dtype if compact else torch.promote_types(parameter.dtype, torch.float32)
@@ -22,12 +28,18 @@ def new_state(parameter: Tensor, keys: tuple[str, ...], dtype: torch.dtype | Non
 
 @torch.no_grad()
 def restored_state(
-    parameter: Tensor, saved: Mapping[str, Tensor], keys: tuple[str, ...], dtype: torch.dtype | None
+    parameter: Tensor,
+    saved: Mapping[str, Tensor],
+    keys: tuple[str, ...],
+    dtype: torch.dtype | None,
+    stretches: Stretches,
 ) -> dict[str, Tensor]:
     """Saved state, in its own type unless one was asked for: torch would use the parameter's.
 
     A tensor is copied only if its type, device or layout has to change.
     """
+    if dtype == torch.int8:
+        return packed.pack(parameter, saved, keys, stretches)
     dtype = dtype or saved[keys[0]].dtype
     state = {key: saved[key].detach() for key in keys}
     for key, tensor in state.items():

@@ -68,3 +68,8 @@ def to_bits(a: Value) -> Value:
 
 def from_bits(bits: Value) -> Value:
     return bits.view(torch.float32)
+
+
+def block_max(a: Value) -> Value:
+    """The largest integer of each block of 8-bit state, which is a row of `a`."""
+    return a.amax(1, keepdim=True)

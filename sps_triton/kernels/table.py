@@ -12,7 +12,7 @@ from ..formulas.primitives import Formula
 from ..formulas.rounding import BFLOAT16, FLOAT16, WIDE
 
 # One int64 row for each tensor. Gradients can move at every step, so their addresses are kept apart.
-X_ADDRESS, D_ADDRESS, V_ADDRESS, SIZE, GROUP, COPIES, SEED, ROW_WIDTH = range(8)
+X_ADDRESS, D_ADDRESS, V_ADDRESS, SCALES_ADDRESS, SIZE, GROUP, COPIES, SEED, ROW_WIDTH = range(9)
 
 _TYPECODES = {torch.int64: "q", torch.float64: "d"}
 
@@ -37,6 +37,10 @@ class Signature:
         """How many state tensors the reduce reads, and how many the update does."""
         kept = len(self.direction.state)
         return kept * self.exact, kept
+
+    @property
+    def packed(self) -> bool:
+        return self.state == torch.int8
 
     @property
     def real(self) -> torch.dtype:

@@ -77,6 +77,11 @@ def _from_bits(bits: Value) -> Value:
     return bits.to(tl.float32, bitcast=True)
 
 
+@triton.jit
+def _block_max(a: Value) -> Value:
+    return tl.max(a, 1, keep_dims=True)
+
+
 translate = Dialect(
     {
         "where": _where,
@@ -89,6 +94,7 @@ translate = Dialect(
         "to_int32": _to_int32,
         "to_bits": _to_bits,
         "from_bits": _from_bits,
+        "block_max": _block_max,
         **dict.fromkeys(("Buffer", "Formula", "Value"), Value),
         "tl": tl,  # the interpreter looks for it among a function's globals
     },

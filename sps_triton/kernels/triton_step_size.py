@@ -14,7 +14,7 @@ PARTIAL_WIDTH = tl.constexpr(records.PARTIAL_WIDTH)
 ROWS = tl.constexpr(2048)
 
 
-@triton.jit(do_not_specialize=["rows", "count"])
+@triton.jit(do_not_specialize=["rows", "losses_ptr", "targets_ptr", "count"])
 def step_size_kernel(
     partials_ptr: Value,
     rows: Value,

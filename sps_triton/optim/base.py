@@ -24,7 +24,7 @@ class PolyakOptimizer(Engine):
         warmup_steps: the length of a linear ramp on the step, in place of the rule's own.
         max_step: a cap on the step size before `lr`.
         weight_decay: decoupled, for each group, on AdamW's scale.
-        state_dtype: by default bfloat16 for bfloat16 weights, and otherwise at least float32.
+        state_dtype: by default bfloat16 for bfloat16 weights, and otherwise at least float32. Or int8.
         backend: "triton", "numba", "torch", or "auto" for the fastest on each tensor's device.
         process_group: the ranks that train this model together: by default all, and "local" for none.
     """

@@ -61,18 +61,19 @@ def test_no_step_waits_for_the_card(backend):
     assert stats(optimizer)["step"] == 25
 
 
-def test_a_captured_training_step_replays_as_the_plain_loop(rule):
+@pytest.mark.parametrize("state_dtype", [None, torch.int8])
+def test_a_captured_training_step_replays_as_the_plain_loop(rule, state_dtype):
     data = batches(6, device="cuda")
     rates = [1.0, 0.9, 0.8, 0.7, 0.6, 0.5]
     twin = network("cuda")
-    plain = rule(twin.parameters(), warmup_steps=3)
+    plain = rule(twin.parameters(), warmup_steps=3, state_dtype=state_dtype)
     for batch, rate in zip(data, rates, strict=True):
         plain.param_groups[0]["lr"] = rate
         train(twin, plain, [batch])
 
     model, lr = network("cuda"), torch.ones((), dtype=torch.float64, device="cuda")
     static, stream, graph = [t.clone() for t in data[0]], torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    optimizer = rule(model.parameters(), lr, warmup_steps=3)
+    optimizer = rule(model.parameters(), lr, warmup_steps=3, state_dtype=state_dtype)
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         train(model, optimizer, data[:1])
@@ -103,6 +104,16 @@ def test_many_chunks_match_the_reference_and_repeat_exactly(rule, dtype):
         assert_follows(optimizer, reference, 2)
         results.append(torch.cat([p.flatten() for p in params]))
     assert torch.equal(*results)
+
+
+def test_losses_of_any_type_and_address_reach_the_kernel_that_was_compiled_for_them():
+    params = parameters((9,), device="cuda")
+    optimizer = SPS(params)
+    give_gradients(params)
+    for dtype in (torch.float32, torch.bfloat16, torch.float64, torch.float32):
+        for loss in torch.tensor([4.0, 3.0, 2.0], dtype=dtype, device="cuda"):
+            optimizer.step(loss=loss)
+            assert stats(optimizer)["loss"] == float(loss)
 
 
 def test_a_tensor_past_two_to_the_31_elements():

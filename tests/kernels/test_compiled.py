@@ -15,7 +15,12 @@ from tests.problems import give_gradients, parameters
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "sm_100": ("cuda", 100, 32)}
 TARGETS["gfx942"] = ("hip", "gfx942", 64)
 EVERYWHERE = [(SPSAdam, torch.float32, None), (SPSAdam, torch.bfloat16, None), (SPS, torch.float32, None)]
-PUBLISHED = [(SPSAdam, torch.float32, torch.float32), (SPSIMA, torch.bfloat16, None)]
+EVERYWHERE += [(SPSAdam, torch.float32, torch.int8)]
+PUBLISHED = [
+    (SPSAdam, torch.float32, torch.float32),
+    (SPSIMA, torch.bfloat16, None),
+    (SPSAdam, torch.bfloat16, torch.int8),
+]
 ON_SM_90 = [
     *PUBLISHED,
     (SPS, torch.bfloat16, None),

@@ -24,6 +24,8 @@ def saved(value):
         (torch.bfloat16, None),
         (torch.bfloat16, torch.float32),
         (torch.float16, None),
+        (torch.float32, torch.int8),
+        (torch.bfloat16, torch.int8),
     ],
 )
 def test_a_resumed_run_is_the_unbroken_one(device, rule, dtype, state_dtype):
@@ -60,15 +62,37 @@ def test_a_copy_trains_on_alone(device, rule, duplicate):
         (SPSAdam, torch.float32, torch.bfloat16, 4),
         (SPSAdam, torch.bfloat16, None, 4),
         (SPSAdam, torch.float16, None, 8),
+        (SPSIMA, torch.float32, torch.int8, 1 + 1 / 32),
+        (SPSAdam, torch.float32, torch.int8, 2 + 2 / 32),
     ],
 )
 def test_bytes_of_state_for_each_weight(rule, dtype, state_dtype, size):
-    params = parameters((10,), dtype=dtype)
+    params = parameters((64,), dtype=dtype)
     optimizer = rule(params, state_dtype=state_dtype)
     assert not optimizer.state
     give_gradients(params)
     optimizer.step(loss=1.0)
-    assert sum(t.nbytes for state in optimizer.state.values() for t in state.values()) == 10 * size
+    assert sum(t.nbytes for state in optimizer.state.values() for t in state.values()) == 64 * size
+
+
+@pytest.mark.parametrize("wide", [torch.bfloat16, torch.float32])
+def test_state_converts_to_8_bits_and_back_on_load(device, wide):
+    model, data = network(device), batches(4, device=device)
+    optimizer = SPSAdam(model.parameters(), state_dtype=wide)
+    train(model, optimizer, data[:2])
+    states = [saved(optimizer.state_dict())]
+    for dtype in (torch.int8, wide):
+        optimizer = SPSAdam(model.parameters(), state_dtype=dtype)
+        optimizer.load_state_dict(states[-1])
+        assert optimizer.state[model[0].weight]["exp_avg"].dtype == dtype
+        states.append(saved(optimizer.state_dict()))
+    for first, narrow, last in zip(*(each["state"].values() for each in states), strict=True):
+        assert narrow.keys() == first.keys()
+        assert all(torch.equal(narrow[key].to(wide), last[key]) for key in first)
+        # Half a spacing: that of the largest value for d, and of its own for v.
+        d, v = (first[key].float() for key in SPSAdam.DIRECTION.state)
+        torch.testing.assert_close(last["exp_avg"].float(), d, rtol=0, atol=float(d.abs().max()) / 64)
+        torch.testing.assert_close(last["exp_avg_sq"].float(), v, rtol=1 / 16, atol=0)
 
 
 def newer(state):
@@ -83,6 +107,10 @@ def reshaped(state):
     state["state"][2]["exp_avg"] = torch.zeros(4)
 
 
+def as_codes(state):
+    state["state"][2]["exp_avg"] = state["state"][2]["exp_avg"].to(torch.int8)
+
+
 @pytest.mark.parametrize(
     ("source", "damage", "told"),
     [
@@ -91,6 +119,7 @@ def reshaped(state):
         (SPSAdam, newer, "update sps-triton"),
         (SPSAdam, truncated, "damaged"),
         (SPSAdam, reshaped, "same parameters"),
+        (SPSAdam, as_codes, "save optimizer.state_dict"),
     ],
 )
 def test_state_that_is_not_ours_is_refused_and_nothing_is_lost(source, damage, told):
