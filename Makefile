@@ -37,6 +37,7 @@ gpu-pack: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+	$(BIN)/python -m benchmarks.speed --peers
 	$(BIN)/python -m benchmarks.speed.hosts
 	$(BIN)/python -m benchmarks.speed.report
 

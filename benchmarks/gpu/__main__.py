@@ -32,7 +32,8 @@ STAGES = {
     **{name: Stage(["benchmarks.gpu.quality", name]) for name in tasks.STAGES},
     "hosts": Stage(["benchmarks.gpu.checks", "hosts"]),
     "timings": Stage(["benchmarks.speed"], ["--workloads", "specks", "--dtypes", "bfloat16"]),
-    "host-timings": Stage(["benchmarks.speed.hosts"], ["--models", "tiny", "--steps", "4"]),
+    "host-timings": Stage(["benchmarks.speed.hosts"], ["--model", "tiny", "--stages", "2"]),
+    "peers": Stage(["benchmarks.speed", "--peers"], ["--workloads", "specks"]),
 }
 
 

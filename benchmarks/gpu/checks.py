@@ -12,8 +12,9 @@ from ..speed.record import provenance
 from . import ROOT
 from .journal import Journal
 
+ROUNDING = ["tests/kernels/test_rounding.py", "tests/kernels/test_packing.py"]
 STAGES = {
-    "tests": ["tests/gpu/test_card.py", "tests/backends", "tests/rules", "tests/optim"],
+    "tests": ["tests/gpu/test_card.py", "tests/backends", "tests/rules", "tests/optim", *ROUNDING],
     "hosts": ["tests/gpu/test_hosts.py", "tests/gpu/test_ranks.py"],
 }
 # A rehearsal only interprets the kernels, so it also compiles them for a card with its own Triton.

@@ -18,7 +18,7 @@ WHEELS = [
     *("transformers", "accelerate", "peft", "wrapt", "tokenizers", "kernels", "tomlkit"),
     *("huggingface-hub", "hf-xet", "click", "httpx2", "httpcore2", "truststore", "anyio", "idna"),
     *("hjson", "pydantic", "pydantic-core", "annotated-types", "typing-inspection", "typing-extensions"),
-    *("prodigyopt", "momo-opt"),
+    *("prodigyopt", "momo-opt", "flashoptim"),
 ]
 # It is published as source alone. The wheel that pip builds holds no compiled code, so it runs anywhere.
 BUILT = "deepspeed"

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from sps_triton import SPS, SPSIMA, SPSAdam
+from sps_triton.formulas.packing import BLOCK
 
 BASELINE = "AdamW + clip"
 
@@ -26,11 +27,12 @@ class Contender:
     clips: bool = False
     state_dtype: torch.dtype | None = None
 
-    def bytes_moved(self, dtype: torch.dtype) -> int | None:
+    def bytes_moved(self, dtype: torch.dtype) -> float | None:
         """For each weight."""
         if self.traffic is None:
             return None
-        return self.traffic[0] * dtype.itemsize + self.traffic[1] * (self.state_dtype or dtype).itemsize
+        state = 1 + 1 / BLOCK if self.state_dtype == torch.int8 else (self.state_dtype or dtype).itemsize
+        return self.traffic[0] * dtype.itemsize + self.traffic[1] * state
 
     def start(self, params: list[Tensor]) -> tuple[Callable[[], None], int]:
         """A step that has been taken once, and the bytes of state that it keeps."""
@@ -45,10 +47,16 @@ class Contender:
             optimizer.step(**({"loss": next(losses)} if self.takes_loss else {}))
 
         step()
-        kept = [
-            value for state in optimizer.state.values() if isinstance(state, dict) for value in state.values()
-        ]
-        return step, sum(value.nbytes for value in kept if isinstance(value, Tensor))
+        return step, _bytes_in(list(optimizer.state.values()))
+
+
+def _bytes_in(value: object) -> int:
+    """Peers keep their codes inside objects and tensor subclasses."""
+    if type(value) is Tensor:
+        return value.nbytes
+    if isinstance(value, dict | list):
+        return sum(map(_bytes_in, value.values() if isinstance(value, dict) else value))
+    return _bytes_in(vars(value)) if hasattr(value, "__dict__") and not callable(value) else 0
 
 
 def _ours(rule: Any, state_traffic: int, state_dtype: torch.dtype | None = None) -> Contender:
@@ -57,21 +65,50 @@ def _ours(rule: Any, state_traffic: int, state_dtype: torch.dtype | None = None)
     return Contender(build, (4, state_traffic), takes_loss=True, state_dtype=state_dtype)
 
 
+_ADAMW = partial(torch.optim.AdamW, lr=1e-4, fused=True)
+_BASELINE = Contender(_ADAMW, (6, 4), clips=True)
+_EIGHT_BITS = _ours(SPSAdam, 4, torch.int8)
+
+
 def contenders(dtype: torch.dtype) -> dict[str, Contender]:
-    """Ours and fused AdamW, and in fp32 the other self-tuning optimizers that are installed."""
-    adamw = partial(torch.optim.AdamW, lr=1e-4, fused=True)
-    chosen = {
-        "SPS": _ours(SPS, 0),
-        "SPSIMA": _ours(SPSIMA, 2),
+    """Fused AdamW and ours."""
+    halved = {"SPSAdam, bf16 state": _ours(SPSAdam, 4, torch.bfloat16)} if dtype == torch.float32 else {}
+    return {
+        BASELINE: _BASELINE,
+        "AdamW": Contender(_ADAMW, (3, 4)),
         "SPSAdam": _ours(SPSAdam, 4),
-        "AdamW": Contender(adamw, (3, 4)),
-        BASELINE: Contender(adamw, (6, 4), clips=True),
+        **halved,
+        "SPSAdam, 8-bit state": _EIGHT_BITS,
+        "SPSIMA": _ours(SPSIMA, 2),
+        "SPS": _ours(SPS, 0),
     }
-    if dtype == torch.float32:
-        chosen["SPSIMA, bf16 state"] = _ours(SPSIMA, 2, torch.bfloat16)
-        chosen["SPSAdam, bf16 state"] = _ours(SPSAdam, 4, torch.bfloat16)
-        if find_spec("prodigyopt"):
-            chosen["Prodigy"] = Contender(import_module("prodigyopt").Prodigy)
-        if find_spec("momo"):
-            chosen["MoMo-Adam"] = Contender(import_module("momo").MomoAdam, takes_loss=True)
-    return chosen
+
+
+def _peer(path: str, *, takes_loss: bool = False, clips: bool = False, **options: object) -> Contender:
+    module, _, name = path.rpartition(".")
+
+    def build(params: list[Tensor]) -> Optimizer:
+        return getattr(import_module(module), name)(params, **options)
+
+    return Contender(build, takes_loss=takes_loss, clips=clips)
+
+
+def peers() -> dict[str, Contender]:
+    """The optimizers that also choose their step, and the AdamWs with 8-bit state, that are installed."""
+    packages = {
+        "prodigyopt": ("Prodigy", _peer("prodigyopt.Prodigy")),
+        "momo": ("MoMo-Adam", _peer("momo.MomoAdam", takes_loss=True)),
+        "flashoptim": (
+            "FlashOptim + clip",
+            _peer("flashoptim.FlashAdamW", clips=True, master_weight_bits=None),
+        ),
+        "bitsandbytes": ("bitsandbytes + clip", _peer("bitsandbytes.optim.AdamW8bit", clips=True)),
+        "torchao": ("torchao + clip", _peer("torchao.optim.AdamW8bit", clips=True)),
+    }
+    installed = dict(peer for package, peer in packages.items() if find_spec(package))
+    return {
+        BASELINE: _BASELINE,
+        "SPSAdam": _ours(SPSAdam, 4),
+        "SPSAdam, 8-bit state": _EIGHT_BITS,
+        **installed,
+    }

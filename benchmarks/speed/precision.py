@@ -1,4 +1,4 @@
-"""Train a GPT from scratch on the bytes of a text, to see what 16-bit state and weights do to the loss.
+"""Train a GPT from scratch on the bytes of a text, to see what narrower state and weights do to the loss.
 
 The stock Trainer runs SPSAdam in each precision, and its own AdamW at several learning rates.
 """
@@ -9,20 +9,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import set_seed
+from transformers import GPT2Config, GPT2LMHeadModel, set_seed
 
 from sps_triton import SPSAdam
 
-from .hosts import gpt, run_trainer
+from .hosts import run_trainer
 from .record import RESULTS, save
 
 # The types of the weights and of the state.
 PRECISIONS = {
     "fp32": (torch.float32, None),
     "bf16 state": (torch.float32, torch.bfloat16),
+    "8-bit state": (torch.float32, torch.int8),
     "bf16 weights and state": (torch.bfloat16, None),
 }
 VALIDATION_BATCHES = 8
+
+
+def gpt(**sizes: Any) -> GPT2LMHeadModel:
+    dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    return GPT2LMHeadModel(GPT2Config(**sizes, **dropouts, bos_token_id=0, eos_token_id=0, use_cache=False))
 
 
 def train(

@@ -17,6 +17,7 @@ RESULTS = SPEED / "results"
 PACKAGE = SPEED.parents[1] / "sps_triton"
 OLDER = " (from an older source)"
 PACKAGES = ("torch", "triton", "numba", "transformers", "accelerate", "deepspeed", "prodigyopt", "momo-opt")
+PACKAGES += ("flashoptim", "torchao", "bitsandbytes")
 
 
 def hardware(device: torch.device) -> str:

@@ -55,17 +55,28 @@ def main() -> None:
         "--results", type=Path, default=RESULTS, help="the folder of results, and for the plot"
     )
     folder = parser.parse_args().results
-    steps, hosts = (
+    steps, peers, hosts = (
         [json.loads(path.read_text()) for path in sorted(folder.glob(f"{kind}-*.json"), reverse=True)]
-        for kind in ("steps", "hosts")
+        for kind in ("steps", "peers", "hosts")
     )
     for result in steps:
         keys, counted = ("dtype", "workload"), [row for row in result["rows"] if "share_of_copy" in row]
         print(f"\n{title(result)}: speed-up\n\n{table(result['rows'], keys, _time)}")
         shares = table(counted, keys, lambda row: f"{row['share_of_copy']:.0%}")
         print(f"\nShare of a copy's {result['copy_gb_per_s']:.0f} GB/s\n\n{shares}")
+        if timed := [row for row in result["rows"] if "host_ms" in row]:
+            host = table(timed, keys, lambda row: f"{row['host_ms']:.2f}")
+            print(f"\nMilliseconds of the host's time\n\n{host}")
+    for result in peers:
+        cells = table(
+            result["rows"], ("workload",), lambda r: f"{_time(r)}, {r['state_bytes_per_weight']:.2f} B"
+        )
+        print(f"\n{title(result)}: peers, with their state for each weight\n\n{cells}")
     for result in hosts:
         print(f"\n{title(result)}: hosts\n\n{table(result['rows'], ('interface', 'model'), _time)}")
+        if firsts := [row for row in result["rows"] if "first_ms" in row]:
+            first = table(firsts, ("interface",), lambda row: f"{row['first_ms'] / 1e3:.1f} s")
+            print(f"\nThe first step\n\n{first}")
     if plotted := [result for result in steps if any(row["dtype"] == "float32" for row in result["rows"])]:
         plot(plotted, folder / "speed.png")
 

@@ -13,7 +13,7 @@ def wait(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def times(call: Callable[[], object], device: torch.device, seconds: float = 0.1) -> dict[str, float]:
+def times(call: Callable[[], object], device: torch.device) -> dict[str, float]:
     """Milliseconds for each of many calls in a row, and on a GPU for the host's part of a call."""
 
     def run(calls: int) -> tuple[float, float]:
@@ -25,7 +25,7 @@ def times(call: Callable[[], object], device: torch.device, seconds: float = 0.1
         wait(device)
         return 1e3 * (returned - start) / calls, 1e3 * (time.perf_counter() - start) / calls
 
-    once = run(1)[1]
+    once, seconds = run(1)[1], 0.015 if device.type == "cuda" else 0.1
     result = {"ms": run(max(2, round(1e3 * seconds / once)))[1]}
     if device.type == "cuda":
         result["host_ms"] = statistics.median(run(1)[0] for _ in range(3))

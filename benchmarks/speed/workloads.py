@@ -64,3 +64,8 @@ WORKLOADS: dict[str, Callable[[], Shapes]] = {
 WORKLOADS["misaligned"] = WORKLOADS["gpt2"]
 # Their gradients are views of one buffer from its second element, as in a DDP bucket after an odd size.
 MISALIGNED = {"misaligned"}
+
+REPORTED = {
+    "cuda": ["gpt2", "zero-shard", "misaligned", "odd-1000", "resnet-50", "lora", "llama-1b"],
+    "cpu": ["gpt2", "zero-shard", "odd-1000", "specks"],
+}

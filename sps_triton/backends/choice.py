@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import warnings
 from functools import cache
 from importlib.util import find_spec
 from typing import Literal
@@ -14,6 +15,8 @@ from . import threads, torch_backend  # noqa: F401 (`threads` must see forks tha
 from .interface import Bucket, ScalarStage
 
 Backend = Literal["auto", "triton", "numba", "torch"]
+
+MANY_WEIGHTS = 1_000_000
 
 
 def c_compiler() -> str:
@@ -50,6 +53,16 @@ def resolve(backend: Backend, device: torch.device) -> Backend:
     if (backend, runs_on) == ("triton", "cuda"):
         c_compiler()
     return backend
+
+
+def miss_numba(weights: int) -> None:
+    """It is an extra, since it holds NumPy back and a GPU has no use for it. `weights` are on the CPU."""
+    if weights >= MANY_WEIGHTS and not find_spec("numba"):
+        warnings.warn(
+            "Weights on the CPU step several times slower without Numba: `pip install numba`, or pass "
+            'backend="torch" to do without it.',
+            stacklevel=1,
+        )
 
 
 def bucket_type(backend: Backend, signature: Signature) -> type[Bucket]:

@@ -1,6 +1,7 @@
 """Runs the Numba loops."""
 
 import torch
+from numba import config
 from numba.core.codegen import get_host_cpu_features
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from .threads import ready_threads
 CHUNK = 1 << 15
 
 # For an x86 CPU without these instructions LLVM would call a function that Numba does not have.
-CONVERTS_FLOAT16 = "-f16c" not in get_host_cpu_features()
+CONVERTS_FLOAT16 = "-f16c" not in get_host_cpu_features() and not config.CPU_NAME
 
 
 class NumbaBucket(TableBucket):

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..directions.direction import Direction
 from ..formulas.records import PARTIAL_WIDTH
 from ..kernels.table import Signature
-from .choice import Backend, bucket_type, resolve, scalar_device
+from .choice import Backend, bucket_type, miss_numba, resolve, scalar_device
 from .interface import Bucket, Shards
 from .torch_chunks import blocks
 
@@ -89,6 +89,8 @@ class Plan:
                 "Two different parameters share memory, so neither has the whole gradient of those weights. "
                 "Tie weights by using one Parameter in both places: `head.weight = embedding.weight`."
             )
+        if self._backend == "auto":
+            miss_numba(sum(x.numel() for x in shards.x if x.is_cpu))
         return [
             bucket_type(backend, signature)(shards, indices, signature)
             for (backend, _, signature), indices in members.items()
@@ -143,12 +145,8 @@ def _check(arrays: list[Tensor], scales: Tensor | None) -> None:
         alike &= all(s.dtype in DTYPES for s in state)
     else:
         wanted = (blocks(x.numel()), len(state)), x.device, torch.uint8, torch.int8
-        alike &= (
-            scales.shape,
-            scales.device,
-            scales.dtype,
-            state[0].dtype,
-        ) == wanted and scales.is_contiguous()
+        alike &= (scales.shape, scales.device, scales.dtype, state[0].dtype) == wanted
+        alike &= scales.is_contiguous()
     if not alike:
         found = ", ".join(f"{tuple(a.shape)} {a.dtype} on {a.device}" for a in arrays)
         raise ValueError(

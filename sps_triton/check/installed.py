@@ -11,8 +11,8 @@ from ..backends.choice import c_compiler
 from ..hosts import registry
 from . import Finding, Kind
 
-# pip holds NumPy, Numba and wrapt to theirs.
-FLOORS = {**registry.FLOORS, "triton": "3.6"}
+# pip holds NumPy and wrapt to theirs.
+FLOORS = {**registry.FLOORS, "triton": "3.6", "numba": "0.68"}
 
 
 def versions() -> dict[str, str]:
@@ -47,6 +47,8 @@ def check(*, needs_deepspeed: bool) -> Iterator[Finding]:
             yield "problem", f"{package} {version} is too old: pip install '{requirement(package)}'"
     if needs_deepspeed and "deepspeed" not in found:
         yield "problem", f"deepspeed is not installed: pip install '{requirement('deepspeed')}'"
+    if "numba" not in found:
+        yield "note", "Numba is not installed, so steps on a CPU, as under offload, will be slower."
     for_gpus = bool(torch.version.cuda or torch.version.hip)
     if not for_gpus:
         yield "note", "this build of torch has neither CUDA nor ROCm."

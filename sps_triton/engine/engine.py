@@ -250,7 +250,7 @@ class Engine(Optimizer):
         """Tensors and plain values. Each group holds the optimizer's name, the format and the tracker."""
         self.tracker.record(self.param_groups)
         # As a hook, this runs before those that read the result.
-        with self.register_state_dict_post_hook(Engine._unpack, prepend=True):
+        with self.register_state_dict_post_hook(lambda _, saved: self._unpack(saved), prepend=True):
             return super().state_dict()
 
     def _unpack(self, saved: StateDict) -> None:

@@ -43,7 +43,7 @@ def widest(*kinds: Value) -> Lanes | None:
 
 
 def call(builder: Value, name: str, result: Value, *operands: Value) -> Value:
-    """One of LLVM's own functions. It adds the types to the name."""
+    """One of LLVM's own functions."""
     kind = ir.FunctionType(result, [operand.type for operand in operands])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
 
@@ -147,17 +147,14 @@ def reinterpret(context: Value, a: Value, element: Value) -> Value:
     )
 
 
-def counting() -> Value:
-    return vector(cgutils.int32_t)(list(range(BLOCK)))
-
-
 @intrinsic
 def count_from(context: Value, first: Value) -> Value:
     """The low 32 bits of `first` and of the numbers after it."""
     kind = Lanes(types.int32)
 
     def build(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        return builder.add(convert(context, builder, first, kind, arguments[0]), counting())
+        offsets = vector(cgutils.int32_t)(list(range(BLOCK)))
+        return builder.add(convert(context, builder, first, kind, arguments[0]), offsets)
 
     return kind(first), build
 

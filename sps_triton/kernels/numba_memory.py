@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 
 from ..formulas.packing import BLOCK
 from ..formulas.primitives import Value
-from .numba_lanes import Lanes, call, convert, counting, spread, suffix, vector
+from .numba_lanes import Lanes, call, convert, vector
 
 TYPES: dict[torch.dtype, Value] = {
     torch.int8: np.uint8,
@@ -24,9 +24,10 @@ TYPES: dict[torch.dtype, Value] = {
 _BFLOAT16, _FLOAT16 = types.uint16, types.int16
 _WORDS, _FLOATS, _HALVES = vector(cgutils.int32_t), vector(ir.FloatType()), vector(ir.HalfType())
 
-LINE = 64
-# A CPU fetches ahead only within a page, so a read asks for the lines that are this far on.
-AHEAD = 2048
+LINE, PAGE = 64, 4096
+# A CPU fetches ahead only within a page. Asking for each line this far on, and for one line of a page that is
+# farther, took a tenth off a step on an AMD EPYC.
+NEAR, FAR = 2048, 8 * PAGE
 
 
 def _held_as(stored: Value) -> Lanes:
@@ -36,11 +37,28 @@ def _held_as(stored: Value) -> Lanes:
 def _place(
     context: Value, builder: Value, stored: Value, address: Value, first: Value, count: Value
 ) -> Value:
-    """The type of a block in memory, a pointer to it, its alignment, and the mask of the first `count`."""
-    element = context.get_value_type(stored)
-    pointer = builder.gep(builder.inttoptr(address, element.as_pointer()), [first])
-    mask = builder.icmp_signed("<", counting(), spread(builder, builder.trunc(count, cgutils.int32_t)))
-    return vector(element), builder.bitcast(pointer, cgutils.voidptr_t), cgutils.int32_t(1), mask
+    """A block's type, pointers to it and to a spare one, whether it is cut short, and its bytes.
+
+    A short block passes through the spare one. Few CPUs have masked accesses for narrow elements.
+    """
+    kind, size = vector(context.get_value_type(stored)), cgutils.intp_t(stored.bitwidth // 8)
+    pointer = builder.inttoptr(builder.add(address, builder.mul(first, size)), kind.as_pointer())
+    short = builder.icmp_signed("<", count, cgutils.intp_t(BLOCK))
+    return kind, pointer, cgutils.alloca_once(builder, kind), short, builder.mul(count, size)
+
+
+def _prefetch(builder: Value, pointer: Value, length: int) -> None:
+    """For a loop that reads `length` bytes at `pointer` and goes on. It cannot fault."""
+
+    def fetch(distance: int, nearness: int) -> None:
+        ahead = builder.gep(pointer, [cgutils.int32_t(distance)])
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, *map(cgutils.int32_t, (0, nearness, 1)))
+
+    for line in range(0, length, LINE):
+        fetch(NEAR + line, 3)
+    in_page = builder.and_(builder.ptrtoint(pointer, cgutils.intp_t), cgutils.intp_t(PAGE - 1))
+    with builder.if_then(builder.icmp_unsigned("<", in_page, cgutils.intp_t(length)), likely=False):
+        fetch(FAR, 2)
 
 
 @intrinsic
@@ -49,12 +67,14 @@ def read(context: Value, address: Value, first: Value, count: Value, dtype: Valu
     stored = dtype.instance_type
 
     def build(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        kind, pointer, *how = _place(context, builder, stored, *arguments[:3])
-        for line in range(0, BLOCK * stored.bitwidth // 8, LINE):
-            # For reading, into the second-level cache, as data. It cannot fault.
-            ahead = builder.gep(pointer, [cgutils.int32_t(AHEAD + line)])
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, *map(cgutils.int32_t, (0, 2, 1)))
-        block = call(builder, f"llvm.masked.load.{suffix(kind)}.p0", kind, pointer, *how, kind(None))
+        kind, pointer, spare, short, length = _place(context, builder, stored, *arguments[:3])
+        with builder.if_else(short) as (if_short, if_whole):
+            with if_short:
+                builder.store(kind(None), spare)
+                cgutils.raw_memcpy(builder, spare, pointer, length, 1)
+            with if_whole:
+                _prefetch(builder, builder.bitcast(pointer, cgutils.voidptr_t), BLOCK * stored.bitwidth // 8)
+        block = builder.load(builder.select(short, spare, pointer), align=1)
         if stored == _FLOAT16:
             return builder.fpext(builder.bitcast(block, _HALVES), _FLOATS)
         if stored == _BFLOAT16:
@@ -70,7 +90,7 @@ def write(context: Value, address: Value, first: Value, count: Value, dtype: Val
     stored = dtype.instance_type
 
     def build(context: Value, builder: Value, signature: Value, arguments: Value) -> Value:
-        kind, *how = _place(context, builder, stored, *arguments[:3])
+        kind, pointer, spare, short, length = _place(context, builder, stored, *arguments[:3])
         block = convert(context, builder, values, _held_as(stored), arguments[4])
         if stored == _FLOAT16:
             block = builder.bitcast(builder.fptrunc(block, _HALVES), kind)
@@ -78,7 +98,9 @@ def write(context: Value, address: Value, first: Value, count: Value, dtype: Val
             block = builder.trunc(builder.lshr(builder.bitcast(block, _WORDS), _WORDS([16] * BLOCK)), kind)
         elif stored == types.uint8:
             block = builder.trunc(block, kind)
-        call(builder, f"llvm.masked.store.{suffix(kind)}.p0", ir.VoidType(), block, *how)
+        builder.store(block, builder.select(short, spare, pointer), align=1)
+        with builder.if_then(short):
+            cgutils.raw_memcpy(builder, pointer, spare, length, 1)
         return context.get_dummy_value()
 
     return types.void(types.int64, types.int64, types.int64, dtype, values), build

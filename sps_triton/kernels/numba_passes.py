@@ -36,9 +36,9 @@ from .table import (
 # Terms are added in fp32 over this many elements, and those sums in float64.
 SPAN = 8192
 
-begin, weigh, read_move = map(translate, (chunks.begin, chunks.weigh, records.read_move))
-narrow, noise_key = map(translate, (rounding.narrow, rounding.noise_key))
-pack, unpack, noise_at = map(translate, (packing.pack, packing.unpack, packing.noise_at))
+begin, weigh, read_move = translate(chunks.begin), translate(chunks.weigh), translate(records.read_move)
+narrow, noise_key = translate(rounding.narrow), translate(rounding.noise_key)
+pack, unpack, noise_at = translate(packing.pack), translate(packing.unpack), translate(packing.noise_at)
 
 visit: Formula  # each compiled copy of `_walk` has its own
 
@@ -130,7 +130,7 @@ def compile_passes(signature: Signature, *, parallel: bool) -> tuple[Formula, Fo
         if kept > 1:
             write_state(arrays, first, count, 1, v, index)
 
-    # Whole blocks have their own call, in which the masks fold away.
+    # Whole blocks have their own call, in which the handling of a short one folds away.
     def reduce(row: Value, arrays: Value, span: Value, scalars: Value, partial: Value) -> None:
         (start, whole, stop), (settings, tracker) = span, scalars
         factor, coefficients, _ = begin(settings, tracker, row[GROUP], prepare, real, False)

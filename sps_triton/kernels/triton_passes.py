@@ -13,9 +13,9 @@ from ..formulas import packing, records, rounding
 from . import chunks, table
 from .triton_dialect import Value, translate
 
-begin, weigh, read_move = map(translate, (chunks.begin, chunks.weigh, records.read_move))
-narrow, noise_key = map(translate, (rounding.narrow, rounding.noise_key))
-pack, unpack, noise_at = map(translate, (packing.pack, packing.unpack, packing.noise_at))
+begin, weigh, read_move = translate(chunks.begin), translate(chunks.weigh), translate(records.read_move)
+narrow, noise_key = translate(rounding.narrow), translate(rounding.noise_key)
+pack, unpack, noise_at = translate(packing.pack), translate(packing.unpack), translate(packing.noise_at)
 
 X_ADDRESS, D_ADDRESS, V_ADDRESS, SCALES_ADDRESS, SIZE, GROUP, COPIES, SEED, ROW_WIDTH = map(
     tl.constexpr, range(table.ROW_WIDTH + 1)

@@ -97,7 +97,10 @@ MISSED = ["fsdp1 flat", "fsdp1 original", "fsdp2", "tensor"]
 
 
 def make(model, rule=SPSAdam):
-    return rule(model.parameters(), target=0.1, **language.options_of(rule))
+    return rule(model.parameters(), target=0.1, **language.options_of(getattr(rule, "func", rule)))
+
+
+PACKED = partial(SPSAdam, state_dtype=torch.int8)
 
 
 def wrapped(name, rule=SPSAdam):
@@ -141,9 +144,9 @@ def resumed(folder, first, second, rule=SPSAdam):
     return {**run, "history": history + run["history"]}
 
 
-def zero_redundancy(resume):
+def zero_redundancy(resume, **options):
     model, share = nn.parallel.DistributedDataParallel(network()), (dist.get_rank(), 4)
-    new = partial(ZeroRedundancyOptimizer, optimizer_class=SPSAdam, target=0.1, **language.OPTIONS)
+    new = partial(ZeroRedundancyOptimizer, optimizer_class=SPSAdam, target=0.1, **language.OPTIONS, **options)
     optimizer = new(model.parameters())
     history = loop(model, optimizer, share, range(3))["history"]
     for rank in range(4):
@@ -198,6 +201,11 @@ def on_four_ranks(folder):
     cases.update({("zero redundancy", resume): partial(zero_redundancy, resume) for resume in (False, True)})
     cases.update({("moved", name): partial(moved, name) for name in ("fsdp2", "tensor")})
     cases.update({("missed", name): partial(with_a_missed_backward, name) for name in MISSED})
+    cases.update({("int8", name): partial(wrapped, name, PACKED) for name in ("fsdp2", "fsdp1 hybrid")})
+    for first, second in [("fsdp2", "fsdp2"), ("fsdp1 hybrid",) * 2, ("hsdp", "fsdp2")]:
+        cases["int8 resumed", first] = partial(resumed, f"{folder}/int8 {first}", first, second, PACKED)
+    cases["int8", "zero redundancy"] = partial(zero_redundancy, False, state_dtype=torch.int8)
+    cases["int8 resumed", "zero redundancy"] = partial(zero_redundancy, True, state_dtype=torch.int8)
     cases["overflow"] = overflow_on_one_rank
     cases.update({("trainer", target): partial(trainer_under_hsdp, target) for target in hosts.TARGETS})
     for target in hosts.TARGETS:
@@ -237,6 +245,18 @@ def test_each_way_to_shard_matches_one_process(ranks, name):
 def test_a_distributed_checkpoint_resumes_exactly(ranks, name):
     assert_identical(hosts.result(ranks, ("resumed", name)), hosts.result(ranks, name))
     assert_same_run(hosts.result(ranks, name), one_process(SPS if name == "stateless" else SPSAdam))
+
+
+@pytest.mark.parametrize("name", ["fsdp2", "fsdp1 hybrid", "zero redundancy", "hsdp"])
+def test_8_bit_state_stays_near_one_process_and_resumes(ranks, name):
+    run, expected = hosts.result(ranks, ("int8 resumed", name)), one_process()
+    if name != "hsdp":  # which goes on from two shards to four
+        assert_identical(run, hosts.result(ranks, ("int8", name)))
+    error, moved = (
+        torch.cat([(expected["weights"][key] - other[key]).flatten() for key in other]).norm()
+        for other in (run["weights"], expected["start"])
+    )
+    assert 0 < error < 0.025 * moved
 
 
 @pytest.mark.parametrize("name", ["fsdp2", "tensor"])

@@ -11,6 +11,7 @@ from sps_triton.backends import numba_backend
 from sps_triton.directions import adam, ima
 from sps_triton.kernels.numba_passes import compile_passes
 from sps_triton.kernels.table import Signature
+from tests.launch import on_ranks
 from tests.problems import assert_follows, give_gradients, parameters, step_both, with_reference
 
 
@@ -32,8 +33,8 @@ def uncached(monkeypatch):
     return loops
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_loops_need_no_cache_and_are_vectorised_in_narrow_lanes(uncached, dtype):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_loops_need_no_cache_and_compute_on_whole_blocks_of_fp32(uncached, dtype):
     params = parameters((50,), dtype=dtype)
     optimizer, reference = with_reference(SPSAdam, params, "numba")
     give_gradients(params)
@@ -43,10 +44,26 @@ def test_the_loops_need_no_cache_and_are_vectorised_in_narrow_lanes(uncached, dt
     assert len(uncached) == 2
     for loop in uncached:
         (code,) = loop.inspect_llvm().values()
-        blocks = [block for block in code.split("\n\n") if re.search(r"llvm\.(sqrt|fabs)\.\w*v\d+f32", block)]
-        assert blocks
-        # In Numba, `1 - share` is a float64 and any sum of integers an int64, at half the speed.
-        assert not [block for block in blocks if re.search(r"x (double|i64)>", block)]
+        assert re.search(r"call .*llvm\.(sqrt|fabs)\.v32f32", code)
+        assert not re.search(r"<32 x (double|i64)>", code)
+
+
+def stepped():
+    """The weights after steps that use every operation, and how many of the loops came from the cache."""
+    torch.manual_seed(0)
+    (p,) = parameters((1001,), dtype=torch.bfloat16)
+    give_gradients([p])
+    optimizer = SPSAdam([p], state_dtype=torch.int8, warmup_steps=0)
+    for _ in range(3):
+        optimizer.step(loss=2.0)
+    signature = Signature(x=p.dtype, g=p.dtype, state=torch.int8, direction=adam.DIRECTION, exact=False)
+    return p.tolist(), sum(len(loop.stats.cache_hits) for loop in compile_passes(signature, parallel=False))
+
+
+def test_a_second_process_compiles_nothing_and_a_cpu_without_wide_vectors_gives_the_same_bits():
+    weights, _ = stepped()
+    assert on_ranks(stepped, 1) == [(weights, 2)]
+    assert on_ranks(stepped, 1, env={"NUMBA_CPU_NAME": "generic"})[0][0] == weights
 
 
 def test_each_variant_is_cached_under_its_own_name():

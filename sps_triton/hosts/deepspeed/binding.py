@@ -35,7 +35,7 @@ class Binding:
         self._reports_skips = engine.fp16_enabled() or asked
         if isinstance(layout, Flat):
             checkpoints.adapt(layout)
-            compact = bool(optimizer.STATE_KEYS) and optimizer.state_dtype == torch.bfloat16
+            compact = bool(optimizer.STATE_KEYS) and optimizer.state_dtype in (torch.bfloat16, torch.int8)
             if compact or any(master.itemsize == 2 for master in layout.masters):
                 copies.require_equal_cuts(topology, layout.pieces)
         # Values otherwise wait for the first step, since a checkpoint may yet be loaded over them.

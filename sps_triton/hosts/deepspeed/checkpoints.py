@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...engine.packed import SCALES
 from ..registry import Original
 from .host import HOST
 from .layouts import Flat
@@ -50,12 +51,11 @@ def _load(layout: Flat[Any], load: Original[None], *args: object, **kwargs: obje
     load(*args, **kwargs)
     if folder and with_state:
         # It comes in the master's type, with each alias as a tensor of its own.
-        for state in optimizer.state.values():
-            for key in state.keys() & {*ADAMS_KEYS, *optimizer.STATE_KEYS}:
-                if key in optimizer.STATE_KEYS:
-                    state[key] = state[key].to(optimizer.state_dtype or state[key].dtype)
-                else:
-                    del state[key]
+        for master, state in optimizer.state.items():
+            for key in state.keys() & {*ADAMS_KEYS, SCALES} - {*optimizer.STATE_KEYS}:
+                del state[key]
+            if optimizer.STATE_KEYS:
+                state.update(optimizer._own_state(master, state))
         layout.relink()
         optimizer.tracker.follow(optimizer.param_groups)
     optimizer.window.clear()

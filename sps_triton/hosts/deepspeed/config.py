@@ -21,7 +21,7 @@ _ARGUMENTS = {"lr", "momentum", "betas", "eps", *Options.__annotations__}
 _IMPLEMENTATION = {"torch_adam", "fused", "foreach", "set_grad_none", "fp32_optimizer_states"}
 # These describe what the Polyak optimizers always do, if they have this value.
 _FIXED = {"adam_w_mode": True, "adamw_mode": True, "bias_correction": True, "amsgrad": False}
-_DTYPES = {"bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+_DTYPES = {"bf16": "bfloat16", "fp32": "float32", "fp64": "float64", "int8": "int8"}
 # A scheduler's parameter that holds its peak, and the default where that is not the optimizer's `lr`.
 _PEAKS = {
     "WarmupLR": ("warmup_max_lr", None),
@@ -81,7 +81,9 @@ def optimizer_options(params: Mapping[str, Any] | None) -> dict[str, Any]:
     if isinstance(dtype := options.get("state_dtype"), str):
         name = dtype.lower().removeprefix("torch.")
         if (name := _DTYPES.get(name, name)) not in _DTYPES.values():
-            raise ValueError(f'state_dtype="{dtype}" is not valid: use "bfloat16", "float32" or "float64".')
+            raise ValueError(
+                f'state_dtype="{dtype}" is not valid: use "bfloat16", "int8", "float32" or "float64".'
+            )
         options["state_dtype"] = getattr(torch, name)
     return options
 

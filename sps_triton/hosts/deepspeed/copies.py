@@ -27,7 +27,7 @@ def require_equal_cuts(topology: Topology, pieces: Iterable[Piece]) -> None:
     for name, (most, least) in _largest(topology, lambda p: [sizes.get(p, 0), -sizes.get(p, 0)]):
         if most + least:
             raise ValueError(
-                f"ZeRO cuts the copies of {name} at different places, so with 16-bit optimizer state they "
+                f"ZeRO cuts the copies of {name} at different places, so with 8-bit or 16-bit state they "
                 'would be rounded differently and drift apart: use state_dtype "float32", and fp32 masters.'
             )
 

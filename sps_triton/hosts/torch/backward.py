@@ -23,6 +23,9 @@ HOST = Host("torch")
 INSIDES = HOST.uses("torch._C", "_is_fwd_grad_enabled", why="A pass in a custom forward is part of another.")
 TENSOR = HOST.uses("Tensor", "_version", why="It shows without a wait that a tensor was written to.")
 HOST.uses("torch", "_disable_dynamo", why="The public one loads the compiler.", otherwise="Importing fails.")
+HOST.uses(
+    "torch._C._dynamo.guards", "TensorGuards", why="It checks tensors fast.", otherwise="Steps are slow."
+)
 
 
 def _version(gradient: Tensor | None) -> int:

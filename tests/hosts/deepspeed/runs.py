@@ -17,6 +17,7 @@ ROWS, FEATURES, CLASSES = 24, 7, 5
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 FP32_SUMS = {"data_types": {"grad_accum_dtype": "fp32"}}
 COMPACT = {"state_dtype": "bfloat16"}
+PACKED = {"state_dtype": "int8"}
 GROWING = {"fp16": {"enabled": True, "initial_scale_power": 8, "loss_scale_window": 2}}
 OFFLOAD = {"offload_optimizer": {"device": "cpu", "pin_memory": False}}
 
@@ -218,6 +219,15 @@ def assert_matches(ranks, expected, precision="fp32"):
         for key in keys:
             assert abs(found["stats"][key] - expected["stats"][key]) <= 3 * tolerance * expected["stats"][key]
         assert abs(found["grad_norm"] / expected["grad_norm"] - 1) < 3 * tolerance
+
+
+def assert_near(ranks, expected):
+    """For 8-bit state, whose rounding goes by the shards. It moves an element's step by a few per cent."""
+    start = {"weights": dict(network().named_parameters())}
+    for found in ranks:
+        assert distance(found, ranks[0]) == 0
+        assert distance(found, expected) < 0.05 * distance(expected, start)
+        assert found["stats"]["step"] == expected["stats"]["step"]
 
 
 def assert_same(found, expected):

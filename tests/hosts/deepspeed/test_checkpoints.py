@@ -13,12 +13,15 @@ from tests.hosts.deepspeed.runs import (
     FP32_SUMS,
     GROWING,
     OFFLOAD,
+    PACKED,
     Case,
     assert_matches,
+    assert_near,
     assert_same,
     distance,
     engine_for,
     error_of,
+    one_process,
     outcome,
     train,
     weights_of,
@@ -31,8 +34,13 @@ UNIVERSAL = {f"{rule}-zero{stage}": Case(stage, rule) for rule in RULES for stag
 UNIVERSAL |= {f"compact-zero{stage}": Case(stage, precision="bf16", params=COMPACT) for stage in (2, 3)}
 CONSOLIDATED = list(UNIVERSAL)  # zero_to_fp32 reads no checkpoint of BF16_Optimizer, whatever it wraps
 UNIVERSAL["BF16_Optimizer"] = Case(1, "SPSIMA", "bf16", extra=FP32_SUMS)
+EIGHT_BITS = {f"int8-zero{stage}": Case(stage, params=PACKED) for stage in (0, 1, 2, 3)}
+EIGHT_BITS |= {f"int8-offload-zero{stage}": Case(stage, params=PACKED, zero=OFFLOAD) for stage in (2, 3)}
+EIGHT_BITS["int8-SPSIMA-zero2"] = Case(2, "SPSIMA", params=PACKED)
+RESIZED = {name: EIGHT_BITS[name] for name in ("int8-zero2", "int8-zero3", "int8-SPSIMA-zero2")}
 CASES = {
     **UNIVERSAL,
+    **EIGHT_BITS,
     **{f"{rule}-zero0": Case(0, rule) for rule in RULES},
     "compact-zero0": Case(0, precision="bf16", params=COMPACT),
     "scheduled-zero1": Case(1, extra={"scheduler": DECAY}),
@@ -145,7 +153,7 @@ def consolidate(name):
 def results():
     saving = {("save", name): (save, name, case) for name, case in CASES.items()}
     saving |= {("save", name): (save, name, case) for name, (case, _) in FOREIGN.items() if name not in CASES}
-    converting = {("convert", name): (convert, name) for name in [*UNIVERSAL, *FOREIGN_UNIVERSAL]}
+    converting = {("convert", name): (convert, name) for name in [*UNIVERSAL, *RESIZED, *FOREIGN_UNIVERSAL]}
     converting |= {("fp32", name): (consolidate, name) for name in CONSOLIDATED}
     two = {("resume", name): (resume, name, case) for name, case in CASES.items()}
     two |= {("rewind", name): (rewind, name, case) for name, case in CASES.items() if "SPSAdam" in name}
@@ -154,7 +162,11 @@ def results():
     two |= {("step 0", stage): (from_step_zero, Case(stage)) for stage in (0, 2, 3)}
     two |= {fixture: (open_fixture, *fixture) for fixture in FIXTURES}
     two |= {("weights alone", stage): (weights_alone, stage) for stage in (0, 2, 3)}
-    three = {("universal", name): (resume, name, case, "universal") for name, case in UNIVERSAL.items()}
+    two["to 8 bits"] = resume, "SPSAdam-zero2", EIGHT_BITS["int8-zero2"]
+    two["from 8 bits"] = resume, "int8-zero3", Case(3, params={"state_dtype": "float32"})
+    three = {
+        ("universal", name): (resume, name, case, "universal") for name, case in (UNIVERSAL | RESIZED).items()
+    }
     return launch((2, saving), (1, converting), (2, two), (3, three))
 
 
@@ -182,6 +194,27 @@ def test_a_universal_checkpoint_of_two_ranks_resumes_on_three(results, name):
     _, unbroken = results["save", name][0]
     assert_matches(results["universal", name], unbroken, UNIVERSAL[name].precision)
     assert all(rank["state"] == unbroken["state"] for rank in results["universal", name])
+
+
+@pytest.mark.parametrize("name", EIGHT_BITS)
+def test_8_bit_state_stays_near_one_process_with_fp32_state(results, name):
+    ranks = [unbroken for _, unbroken in results["save", name]]
+    assert {dtype for _, dtype in ranks[0]["state"]} == {torch.int8, torch.uint8}
+    assert_near(ranks, one_process(Case(rule=EIGHT_BITS[name].rule)))
+
+
+@pytest.mark.parametrize("name", RESIZED)
+def test_8_bit_state_of_two_ranks_resumes_on_three(results, name):
+    results["convert", name]
+    _, unbroken = results["save", name][0]
+    assert_near(results["universal", name], unbroken)
+    assert all(rank["state"] == unbroken["state"] for rank in results["universal", name])
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("to 8 bits", torch.int8), ("from 8 bits", torch.float32)])
+def test_state_takes_the_type_of_the_config_that_loads_it(results, name, dtype):
+    assert ("exp_avg", dtype) in results[name][0]["state"]
+    assert_near(results[name], one_process(Case()))
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,7 @@ def test_a_type_is_read_in_any_spelling(kind, rule):
         ({"eps": "1e-8", "lr": " 1 ", "betas": [0.9, "0.95"]}, {"eps": 1e-8, "lr": 1, "betas": (0.9, 0.95)}),
         ({"betas": ["average", 0.9], "max_step": None}, {"betas": ("average", 0.9), "max_step": None}),
         *(({"state_dtype": name}, {"state_dtype": torch.bfloat16}) for name in ("bf16", "torch.bfloat16")),
+        ({"state_dtype": "int8"}, {"state_dtype": torch.int8}),
     ],
 )
 def test_params_are_read_as_people_write_them(params, options):

@@ -33,7 +33,7 @@ class Layout[Wrapper]:
         """Follow each `engine.backward`."""
 
     def gather(self) -> tuple[list[Piece], Shards]:
-        """What this rank updates, and the tensors of it: x, g, d and v."""
+        """What this rank updates, and the tensors of it: x, g and the state."""
         raise NotImplementedError
 
     def finish(self, step: Original[object], overflow: bool) -> None:
@@ -50,6 +50,7 @@ class Flat[Wrapper](Layout[Wrapper]):
         self.masters = masters
         self.partitions = list(map(Partition, placed, map(Tensor.numel, masters)))
         self.pieces = [piece for partition in self.partitions for piece in partition.pieces]
+        self.optimizer.stretches = {m: p.stretches for m, p in zip(masters, self.partitions, strict=True)}
 
     def fragments(self) -> Sequence[Sequence[Tensor]]:
         """The gradient of each master tensor."""
@@ -64,9 +65,12 @@ class Flat[Wrapper](Layout[Wrapper]):
             weights = partition.cut(master.detach())
             shards.x += weights
             shards.g += partition.gradients(fragments, weights)
-        for column, flats in zip((shards.d, shards.v), self.optimizer.state_of(self.masters), strict=True):
+        *state, scales = self.optimizer.state_of(self.masters)
+        for column, flats in zip((shards.d, shards.v), state, strict=True):
             for partition, flat in zip(self.partitions, flats, strict=False):
                 column += partition.cut(flat)
+        for partition, rows in zip(self.partitions, scales, strict=False):
+            shards.scales += rows.split_with_sizes(partition.blocks)
         return self.pieces, shards
 
     def reduced(self, averaged: Mapping[int, Sequence[Tensor]], offloaded: bool) -> list[Sequence[Tensor]]:

@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from ....backends.torch_chunks import blocks
 from ..topology import Piece
 
 # The Triton kernels use vector loads where all of an element's arrays lie alike, modulo this many elements.
@@ -21,7 +22,9 @@ class Partition:
         kept = sorted((entry for entry in placed if entry[1].size > 0), key=lambda entry: entry[0])
         self._starts = [start for start, _ in kept]
         self.pieces = [piece for _, piece in kept]
-        edges = sorted({0, length, *self._starts, *(start + piece.size for start, piece in kept)})
+        self.stretches = [slice(start, start + piece.size) for start, piece in kept]
+        self.blocks = [blocks(piece.size) for piece in self.pieces]
+        edges = sorted({0, length, *self._starts, *(stretch.stop for stretch in self.stretches)})
         self._sizes = [end - start for start, end in pairwise(edges)]
         self._places = [bisect_left(edges, start) for start in self._starts]
 

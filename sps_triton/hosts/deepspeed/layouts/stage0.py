@@ -32,7 +32,7 @@ class Plain[Wrapper](Layout[Wrapper]):
                     pieces.append(self._piece(parameter, parameter.numel(), group))
                     shards.x.append(master)
                     shards.g.append(parameter.grad)
-        shards.d, shards.v = self.optimizer.state_of(shards.x)
+        shards.d, shards.v, shards.scales = self.optimizer.state_of(shards.x)
         return pieces, shards
 
 

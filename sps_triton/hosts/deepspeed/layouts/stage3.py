@@ -49,7 +49,7 @@ class Stage3(Flat[Stage3Wrapper]):
         if not wrapper.offload_optimizer:
             # All sub-groups' gradients lie end to end, so one of odd size shifts those after it. So do the
             # model's weights, which are the masters in fp32. The other tensors move to match, once.
-            state = filter(None, self.optimizer.state_of(self.masters))
+            state = filter(None, self.optimizer.state_of(self.masters)[:2])
             for i, tensors in enumerate(zip(self.masters, *state, strict=True)):
                 wanted = phase(tensors[0] if i in wrapper.aliased_fp32_sub_groups else fragments[i][0])
                 for tensor in tensors:
