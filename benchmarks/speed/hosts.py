@@ -162,6 +162,7 @@ def main() -> None:
                 _start_deepspeed()
             rows += compare(stage, options.model, (options.steps, *batch))
             path = save(options.out, "hosts", DEVICE, rows)
+    gc.unfreeze()
     print(f"Wrote {path}")
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -38,6 +38,14 @@ class Shards:
 
     def select(self, members: Sequence[int]) -> "Shards":
         return Shards(*([column[i] for i in members] if column else [] for column in vars(self).values()))
+
+
+class Passes(Protocol):
+    """The two passes over a step's shards."""
+
+    def reduce(self, shards: Shards, settings: Tensor, tracker: Tensor, exact: bool) -> Tensor: ...
+
+    def update(self, shards: Shards, settings: Tensor, tracker: Tensor) -> None: ...
 
 
 class Bucket(ABC):

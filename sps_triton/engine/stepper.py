@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backends.choice import Backend, scalar_stage
-from ..backends.interface import Losses, Shards
+from ..backends.interface import Losses, Passes, Shards
 from ..backends.plan import Plan
 from ..directions.direction import Direction
 from ..formulas.records import FIRST_REPLICA, SUMS_WIDTH
@@ -32,7 +32,7 @@ class Stepper:
 
     def _new_buffers(self) -> None:
         self.settings = SettingsBuffer(self._owner, self._direction)
-        self._plan = Plan(self._backend, self._direction)
+        self.plan: Passes = Plan(self._backend, self._direction)
 
     def run(
         self,
@@ -51,7 +51,7 @@ class Stepper:
         sums = self._sums = self._sums.to(device)
         scalars = scalar_stage(self._backend, device, rule, self._direction.normalised)
 
-        partials = self._plan.reduce(shards, settings, tracker, exact=rule.exact)
+        partials = self.plan.reduce(shards, settings, tracker, exact=rule.exact)
         scalars(partials, losses, sums, settings, tracker, ranks.size == 1)
         if ranks.size > 1:
             checking = presumed is not None and not recording
@@ -63,11 +63,11 @@ class Stepper:
                 self.replicas_verified = replicas.verify(sums, ranks)
                 sums[FIRST_REPLICA:] = 0
             scalars(None, losses, sums, settings, tracker, True)
-        self._plan.update(shards, settings, tracker)
+        self.plan.update(shards, settings, tracker)
 
         if recording:
             # The graph goes on using these buffers, and fills some of them only when it is replayed.
-            self._captured += self._plan, self.settings, losses, tracker, sums
+            self._captured += self.plan, self.settings, losses, tracker, sums
             self._new_buffers()
         else:
             self._health.after_step(tracker, settings)

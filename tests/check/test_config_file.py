@@ -80,10 +80,10 @@ def test_a_key_that_may_be_the_scripts_own_is_pointed_out(check):
 
 
 def test_each_refused_mode_has_a_line(check):
-    zero = {"stage": 3, "offload_optimizer": {"device": "nvme"}, "zenflow": {}}
+    zero = {"stage": 3, "offload_optimizer": {"device": "NVMe"}, "zenflow": {}}
     nvme, zenflow = check({**CONFIG, "zero_optimization": zero})
     assert nvme[0] == zenflow[0] == "problem"
-    assert "nvme" in nvme[1] and "zenflow" in zenflow[1]
+    assert "lower case" in nvme[1] and "zenflow" in zenflow[1]
 
 
 @pytest.mark.parametrize(

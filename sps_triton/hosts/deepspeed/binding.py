@@ -12,6 +12,7 @@ from . import checkpoints, config, copies
 from .host import HOST, Engine, nothing
 from .layouts import Flat, layout_of
 from .scaling import LossScale
+from .sequences import Sequences
 from .topology import Topology
 from .values import bf16_has
 from .watch import Watch
@@ -26,6 +27,8 @@ class Binding:
         self.optimizer = optimizer
         self.layout = layout = layout_of(wrapper, optimizer, topology)
         self.scale = LossScale(engine)
+        self.sequences = Sequences(engine, optimizer, topology) if engine.sequence_parallel_size > 1 else None
+        layout.adapt(engine)
         self._engine = engine
         self._topology = topology
         self._watch = Watch(topology.groups)
@@ -98,15 +101,15 @@ class Binding:
             raise TypeError("DeepSpeed takes no closure: call engine.backward(loss), and then engine.step().")
         optimizer, topology = self.optimizer, self._topology
         self._check_window()
-        pieces, shards = self.layout.gather()
-        shards.group = [piece.group for piece in pieces]
-        shards.copies = [piece.copies for piece in pieces]
-        shards.seed = [piece.seed for piece in pieces]
+        shards = self.layout.gather()
         if not self._verified:
             config.check_scheduler(self._engine.lr_scheduler, optimizer.name)
             copies.require_equal_values(topology)
             self._verified = True
-        share, scale = topology.loss_share, self.scale.value
+        share, scale = (
+            self.sequences.loss_share() if self.sequences else topology.loss_share,
+            self.scale.value,
+        )
         optimizer.take_step(shards, topology.ranks, loss_share=share, grad_scale=scale, parts=topology.parts)
         del shards  # so that the gradients are freed before the wrapper gathers the weights
 

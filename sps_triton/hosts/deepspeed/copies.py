@@ -33,9 +33,9 @@ def require_equal_cuts(topology: Topology, pieces: Iterable[Piece]) -> None:
 
 
 def _sum_and_norm(parameter: Tensor) -> list[float]:
-    values = held(parameter).detach()
-    total = float(values.sum(dtype=torch.float32))
-    return [total, -total, float(torch.linalg.vector_norm(values, dtype=torch.float32))]
+    with held(parameter) as values:
+        total = float(values.detach().sum(dtype=torch.float32))
+        return [total, -total, float(torch.linalg.vector_norm(values.detach(), dtype=torch.float32))]
 
 
 def _claims(topology: Topology) -> Iterator[tuple[list[Tensor], dist.ProcessGroup | None]]:

@@ -49,6 +49,8 @@ class Engine(Protocol):
     data_parallel_group: ProcessGroup
     expert_data_parallel_group: dict[str, ProcessGroup]
     sequence_parallel_size: int
+    seq_data_parallel_group: ProcessGroup
+    get_sequence_parallel_group: Callable[[], ProcessGroup]
     pipeline_parallelism: bool
     has_moe_layers: bool
     gradient_average: bool

@@ -22,7 +22,7 @@ KNOWN = {
         zero_force_ds_cpu_optimizer activation_checkpointing data_efficiency dataloader_drop_last autotuning
         vocabulary_size deterministic_mode disable_python_gc checkpoint datastates steps_per_print log_level
         dump_state wall_clock_breakdown memory_breakdown timers flops_profiler comms_logger tensorboard wandb
-        comet csv_monitor""",
+        comet csv_monitor sequence_parallel_size""",
     _ZERO: """stage contiguous_gradients reduce_scatter reduce_bucket_size use_multi_rank_bucket_allreduce
         allgather_partitions allgather_bucket_size allgather_sequential overlap_comm compute_grad_norm
         retain_gpu_grad_partition_until_step round_robin_gradients parameter_alignment sub_group_size
@@ -60,7 +60,7 @@ def _given(value: object) -> bool:
 
 
 def _elsewhere(device: object) -> bool:
-    return device not in (None, "none", "cpu", "auto")
+    return device not in (None, "none", "cpu", "nvme", "auto")
 
 
 def _not_one(value: object) -> bool:
@@ -77,15 +77,17 @@ class Refusal(NamedTuple):
     instead: str = "remove it"
 
 
-_IN_PIECES = "steps some weights before the whole gradient is in reach"
+_DEVICE = Refusal(_elsewhere, "is unknown", 'use "cpu" or "nvme", in lower case')
 _OWN_ADAM = "runs DeepSpeed's own Adam"
 _CPU = 'use "offload_optimizer": {"device": "cpu"} without it'
 # The settings for which there is more to say than that they are unknown, or whose value decides.
 REFUSALS = {
-    f"{_ZERO}.offload_optimizer.device": Refusal(_elsewhere, _IN_PIECES, 'use "cpu", in lower case'),
-    f"{_ZERO}.offload_param.device": Refusal(_elsewhere, instead='use "cpu", in lower case'),
+    f"{_ZERO}.offload_optimizer.device": _DEVICE,
+    f"{_ZERO}.offload_param.device": _DEVICE,
     f"{_ZERO}.offload_optimizer.ratio": Refusal(_not_one, _OWN_ADAM, "use 1.0"),
-    f"{_ZERO}.offload_optimizer.super_offload": Refusal(is_on, _IN_PIECES, _CPU),
+    f"{_ZERO}.offload_optimizer.super_offload": Refusal(
+        is_on, "steps some weights before the whole gradient is in reach", _CPU
+    ),
     f"{_ZERO}.zenflow": Refusal(_given, _OWN_ADAM, _CPU),
     f"{_ZERO}.reflow": Refusal(_given, _OWN_ADAM, _CPU),
     f"{_ZERO}.zero_quantized_gradients": Refusal(is_on, "adds noise to the gradient's norm"),
@@ -94,11 +96,6 @@ REFUSALS = {
     ),
     "fp16.fp16_master_weights_and_grads": Refusal(is_on, _OWN_ADAM, 'use "state_dtype": "bfloat16"'),
     "compile.deepcompile": Refusal(is_on, instead="remove it, and keep engine.compile()"),
-    "sequence_parallel_size": Refusal(
-        _not_one,
-        "adds up the ranks' gradients, and a script's loss may be either one rank's part or the whole",
-        "use ZeRO-3 or tensor parallelism",
-    ),
     "expert_parallel.expert_tensor_parallel_size": Refusal(_not_one),
     **dict.fromkeys(("hybrid_engine", "quantization", "hifloat8"), Refusal(_enables)),
 }
@@ -127,7 +124,9 @@ def refused_modes(config: Mapping[str, Any]) -> Iterator[str]:
         if refusal.applies(value := setting(config, path)):
             yield explain(path if isinstance(value, Mapping) else f"{path}={value!r}", *refusal[1:])
     zero = config.get(_ZERO)
-    offloads = setting(zero, "offload_optimizer.device") == "cpu" or is_on(setting(zero, "cpu_offload"))
+    offloads = setting(zero, "offload_optimizer.device") in ("cpu", "nvme") or is_on(
+        setting(zero, "cpu_offload")
+    )
     if bf16_has(config, "bf16_master_weights_and_grads") and (
         offloads or not bf16_has(config, "bf16_optimizer_states")
     ):

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -11,7 +12,7 @@ from torch.distributed import ProcessGroup
 from ...optim import PolyakOptimizer
 from ...sharding import Groups, Part, Ranks
 from .host import Engine, ZeroParameter
-from .modes import REFUSALS, explain
+from .modes import explain
 
 _ALONE = "use ZeRO alone"
 
@@ -34,15 +35,17 @@ class Topology:
         from deepspeed.runtime.utils import is_model_parallel_parameter
         from deepspeed.utils import bwc
 
-        if engine.sequence_parallel_size > 1:
-            raise ValueError(explain("sequence parallelism", *REFUSALS["sequence_parallel_size"][1:]))
+        # The ranks that share a sequence hold copies of the weights, though Ulysses' `mpu` says otherwise.
+        sequences = engine.sequence_parallel_size > 1
+        mpu = None if hasattr(engine.mpu, "initialize_sequence_parallel") else engine.mpu
+        data_group = engine.seq_data_parallel_group if sequences else engine.data_parallel_group
         self.is_split = is_model_parallel_parameter
         self._is_expert = is_moe_param
         self.names = engine.param_names
-        self.data_ranks = engine.dp_world_size
+        self.data_ranks = dist.get_world_size(data_group) if sequences else engine.dp_world_size
         self._experts = engine.expert_data_parallel_group
-        self.tensor_ranks = bwc.bwc_tensor_model_parallel_world_size(engine.mpu)
-        self.tensor_group = bwc.bwc_tensor_model_parallel_group(engine.mpu) if self.tensor_ranks > 1 else None
+        self.tensor_ranks = bwc.bwc_tensor_model_parallel_world_size(mpu)
+        self.tensor_group = bwc.bwc_tensor_model_parallel_group(mpu) if self.tensor_ranks > 1 else None
         pipeline: Any = engine.module if engine.pipeline_parallelism else None
         self.tied = [] if pipeline is None else pipeline.get_tied_weights_and_groups()
         self.stages = 1 if pipeline is None else pipeline.num_pipeline_stages()
@@ -50,13 +53,18 @@ class Topology:
         self.groups: dict[Tensor, int] = {p: i for i, group in enumerate(groups) for p in group}
         if engine.has_moe_layers and self.tensor_ranks * self.stages > 1:
             raise ValueError(explain("use of experts under tensor or pipeline parallelism", instead=_ALONE))
+        if sequences and (
+            engine.has_moe_layers or self.tensor_ranks * self.stages > 1 or not engine.gradient_average
+        ):
+            what = "sequence parallelism beside experts, other model parallelism or summed gradients"
+            raise ValueError(explain(what, instead=_ALONE))
         if engine._replicated_kv_reducers:
             reason = "keeps sharded and replicated rows in one weight"
             raise ValueError(explain("AutoTP of fused multi-query attention", reason, _ALONE))
 
         size = self.data_ranks * self.tensor_ranks * self.stages
         data_alone = optimizer.process_group is None and size == self.data_ranks
-        self.ranks = Ranks.of(engine.data_parallel_group if data_alone else optimizer.process_group)
+        self.ranks = Ranks.of(data_group if data_alone else optimizer.process_group)
         if self.ranks.size != size:
             raise ValueError(
                 f"DeepSpeed trains this model on {size} ranks ({self.data_ranks} data × {self.tensor_ranks} "
@@ -82,7 +90,8 @@ class Topology:
             groups: Groups = (self.tensor_group,) if self.tensor_group and split > 1 else ()
             groups += (p.ds_process_group,) if hasattr(p, "ds_id") else ()
             shape = getattr(p, "ds_shape", p.shape)
-            yield Part(held(p), shape, shape.numel() * split, groups, self._holders(p) * split)
+            with held(p) as values:
+                yield Part(values, shape, shape.numel() * split, groups, self._holders(p) * split)
 
     def piece(self, parameter: Any, size: int, group: int, cut_over: ProcessGroup | None = None) -> Piece:
         """This rank's `size` elements of a parameter that ZeRO cuts over the process group `cut_over`."""
@@ -103,6 +112,14 @@ def held_by_stage_3(parameter: ZeroParameter) -> int:
     return max(0, min(size, parameter.ds_numel - size * dist.get_rank(parameter.ds_process_group)))
 
 
-def held(parameter: Any) -> Tensor:
-    """The values that this rank has of a parameter."""
-    return parameter.ds_tensor[: held_by_stage_3(parameter)] if hasattr(parameter, "ds_id") else parameter
+@contextmanager
+def held(parameter: Any) -> Iterator[Tensor]:
+    """The values that this rank has of a parameter, which may have to be read from NVMe."""
+    swapper: Any = getattr(parameter, "nvme_swapper", None)
+    if swapper:
+        swapper.synchronize_reads()
+    if swapped := swapper and parameter.ds_tensor.status.name == "NOT_AVAILABLE":
+        swapper.swap_in([parameter], async_op=False)
+    yield parameter.ds_tensor[: held_by_stage_3(parameter)] if hasattr(parameter, "ds_id") else parameter
+    if swapped:
+        swapper.remove_partition_and_release_buffers([parameter])

@@ -43,6 +43,19 @@ def _config_process(original: Original[None], holder: Any, *args: object, **kwar
         holder.mismatches = _without_unrelated(holder.mismatches)
 
 
+@HOST.patch(
+    "transformers.integrations.deepspeed:deepspeed_sp_compute_loss",
+    why="Under Ulysses it gives each rank's part the value of the whole loss.",
+    otherwise="The first step refuses the ranks' equal losses.",
+)
+def _whole_loss(
+    original: Original[object], accelerator: object, model: Module, *args: object, **kwargs: object
+) -> object:
+    if (binding := vars(model).get("_polyak_binding")) and binding.sequences:
+        binding.sequences.whole_losses = True
+    return original(accelerator, model, *args, **kwargs)
+
+
 @contextmanager
 def keeping(trainer: Trainer, optimizer: PolyakOptimizer) -> Iterator[None]:
     """Make the engine that is built in this context step `optimizer`.

@@ -164,12 +164,12 @@ def too_old():
         return error_of(engine_for, Case())
 
 
-NVME = {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "nvme", "nvme_path": "unused"}}}
+PARTLY = {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu", "ratio": 0.5}}}
 REFUSALS = {
     'did you mean "SPSAdam"': (refusal, {"optimizer": {"type": "SPSAdamW"}}),
     "did you mean 'weight_decay'": (refusal, {"optimizer": {"type": "sps", "params": {"weight_decy": 0}}}),
-    "offload_optimizer.device='nvme'": (refusal, NVME),
-    "offload_optimizer.device='nvme', which": (refusal, {**NVME, "optimizer": ADAMW}, sps_triton.SPS),
+    "offload_optimizer.ratio=0.5": (refusal, PARTLY),
+    "offload_optimizer.ratio=0.5, which": (refusal, {**PARTLY, "optimizer": ADAMW}, sps_triton.SPS),
     "zero_optimization.zenflow": (refusal, {"zero_optimization": {"stage": 2, "zenflow": {}}}),
     "was given AdamW and would train with that": (refusal, {}, torch.optim.AdamW),
     "process_group has 1": (refusal, {}, local_optimizer),
@@ -225,10 +225,6 @@ def converted():
     return error, outcome(engine), as_one_process(config)
 
 
-def ulysses():
-    return error_of(engine_for, Case(), mesh_param=(1, 2))
-
-
 @pytest.fixture(scope="module")
 def results():
     jobs = dict(REFUSALS)
@@ -244,7 +240,7 @@ def results():
         jobs |= {(name, how): (adam_sized_scheduler, name, arguments, how) for how in WAYS}
     jobs |= {key: (new_mode, key, value) for key, value in HARMLESS.items() if key != "csv_monitor"}
     jobs |= {"harmless": (run, Case(extra=HARMLESS)), "changed": (changed_insides,)}
-    return launch((2, {**jobs, "manual": (manual,), "converted": (converted,), "ulysses": (ulysses,)}))
+    return launch((2, {**jobs, "manual": (manual,), "converted": (converted,)}))
 
 
 @pytest.mark.parametrize("loop", LOOPS)
@@ -306,10 +302,6 @@ def test_an_adamw_config_gets_every_line_to_change_at_once_and_then_trains(resul
         assert "optimizer.params: lr=0.0003 looks like" in rate
         assert peak.startswith("scheduler.params.warmup_max_lr=0.0003")
         assert_matches([found], expected)
-
-
-def test_sequence_parallelism_is_refused(results):
-    assert all("sequence parallelism, which" in error for error in results["ulysses"])
 
 
 def test_the_engine_learns_of_a_skipped_bfloat16_step_only_if_the_config_asks(results):

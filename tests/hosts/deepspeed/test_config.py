@@ -84,9 +84,9 @@ def test_a_bad_config_gets_its_cause_and_the_way_out(given, words):
 
 # For each refused setting, a value that turns it on and one that leaves it off.
 SETTINGS = {
-    "device": ("nvme", "cpu"),
+    "device": ("disk", "nvme"),
     "ratio": (0.5, 1),
-    **dict.fromkeys(("sequence_parallel_size", "expert_tensor_parallel_size"), (2, 1)),
+    "expert_tensor_parallel_size": (2, 1),
     **dict.fromkeys(("zenflow", "reflow"), ({}, None)),
     **dict.fromkeys(
         ("quantization", "hifloat8", "hybrid_engine"),

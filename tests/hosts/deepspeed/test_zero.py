@@ -52,7 +52,7 @@ def without_the_sum(case):
 
 def interpreted(case):
     engine = train(engine_for(case), case)
-    buckets = {type(bucket).__name__ for bucket in engine.basic_optimizer.stepper._plan._buckets}
+    buckets = {type(bucket).__name__ for bucket in engine.basic_optimizer.stepper.plan._buckets}
     return {**outcome(engine), "buckets": buckets}
 
 

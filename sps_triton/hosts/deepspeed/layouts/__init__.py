@@ -12,6 +12,7 @@ from .base import Flat, Layout
 from .stage0 import Plain, Unfused
 from .stage3 import Stage3
 from .stages1and2 import BF16, Stage1And2
+from .swapped import Swapped
 
 __all__ = ["Flat", "layout_of"]
 
@@ -25,8 +26,9 @@ def layout_of(wrapper: object, optimizer: PolyakOptimizer, topology: Topology) -
     for kind in _LAYOUTS:
         if kind.SEAM.owner == type(wrapper).__name__:
             kind.SEAM.require(wrapper)
+            kind = Swapped if getattr(wrapper, "swap_optimizer", False) else kind
             return kind(wrapper, optimizer, topology)
     raise ValueError(
         f"This config makes DeepSpeed wrap the optimizer in {type(wrapper).__name__}, which sps-triton "
-        "does not know: remove the setting that selects it. ZeRO 0 to 3 and CPU offload are supported."
+        "does not know: remove the setting that selects it. ZeRO 0 to 3 and offload are supported."
     )

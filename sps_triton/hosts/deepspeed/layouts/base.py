@@ -32,12 +32,23 @@ class Layout[Wrapper]:
     def after_backward(self) -> None:
         """Follow each `engine.backward`."""
 
-    def gather(self) -> tuple[list[Piece], Shards]:
-        """What this rank updates, and the tensors of it: x, g and the state."""
+    def adapt(self, engine: object) -> None:
+        """Patch what else this layout needs of the engine."""
+
+    def gather(self) -> Shards:
+        """What this rank updates."""
         raise NotImplementedError
 
     def finish(self, step: Original[object], overflow: bool) -> None:
         """Do the rest of the wrapper's `step`."""
+
+
+def labelled(shards: Shards, pieces: Sequence[Piece]) -> Shards:
+    """`shards`, with what their pieces say of them."""
+    shards.group = [piece.group for piece in pieces]
+    shards.copies = [piece.copies for piece in pieces]
+    shards.seed = [piece.seed for piece in pieces]
+    return shards
 
 
 class Flat[Wrapper](Layout[Wrapper]):
@@ -45,10 +56,12 @@ class Flat[Wrapper](Layout[Wrapper]):
 
     masters: list[Tensor]
 
-    def divide(self, masters: list[Tensor], placed: Iterable[Iterable[tuple[int, Piece]]]) -> None:
+    def divide(
+        self, masters: list[Tensor], placed: Iterable[Iterable[tuple[int, Piece]]], lengths: Iterable[int]
+    ) -> None:
         """`placed` has the pieces of each master tensor, each with its first element's index there."""
         self.masters = masters
-        self.partitions = list(map(Partition, placed, map(Tensor.numel, masters)))
+        self.partitions = list(map(Partition, placed, lengths))
         self.pieces = [piece for partition in self.partitions for piece in partition.pieces]
         self.optimizer.stretches = {m: p.stretches for m, p in zip(masters, self.partitions, strict=True)}
 
@@ -59,19 +72,23 @@ class Flat[Wrapper](Layout[Wrapper]):
     def relink(self) -> None:
         """Make the wrapper let go of state tensors that were replaced."""
 
-    def gather(self) -> tuple[list[Piece], Shards]:
-        shards = Shards()
-        for partition, master, fragments in zip(self.partitions, self.masters, self.fragments(), strict=True):
+    def gather(self) -> Shards:
+        return self.shards_of(slice(None), self.fragments())
+
+    def shards_of(self, which: slice, gradients: Sequence[Sequence[Tensor]]) -> Shards:
+        """Of some of the master tensors, given their `fragments`."""
+        shards, masters, partitions = Shards(), self.masters[which], self.partitions[which]
+        for partition, master, fragments in zip(partitions, masters, gradients, strict=True):
             weights = partition.cut(master.detach())
             shards.x += weights
             shards.g += partition.gradients(fragments, weights)
-        *state, scales = self.optimizer.state_of(self.masters)
+        *state, scales = self.optimizer.state_of(masters)
         for column, flats in zip((shards.d, shards.v), state, strict=True):
-            for partition, flat in zip(self.partitions, flats, strict=False):
+            for partition, flat in zip(partitions, flats, strict=False):
                 column += partition.cut(flat)
-        for partition, rows in zip(self.partitions, scales, strict=False):
+        for partition, rows in zip(partitions, scales, strict=False):
             shards.scales += rows.split_with_sizes(partition.blocks)
-        return self.pieces, shards
+        return labelled(shards, [piece for partition in partitions for piece in partition.pieces])
 
     def reduced(self, averaged: Mapping[int, Sequence[Tensor]], offloaded: bool) -> list[Sequence[Tensor]]:
         """`fragments` as ZeRO 1 to 3 keep them."""

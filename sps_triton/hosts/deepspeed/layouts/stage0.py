@@ -10,8 +10,7 @@ from torch import Tensor
 from ....backends.interface import Shards
 from ...registry import Original
 from ..host import declare
-from ..topology import Piece
-from .base import WHY, Layout
+from .base import WHY, Layout, labelled
 
 
 class Plain[Wrapper](Layout[Wrapper]):
@@ -24,7 +23,7 @@ class Plain[Wrapper](Layout[Wrapper]):
         """For each group, the model's parameters and the tensors that the optimizer updates for them."""
         return [(group["params"], group["params"]) for group in self.optimizer.param_groups]
 
-    def gather(self) -> tuple[list[Piece], Shards]:
+    def gather(self) -> Shards:
         pieces, shards = [], Shards()
         for group, (parameters, masters) in enumerate(self.pairs()):
             for parameter, master in zip(parameters, masters, strict=True):
@@ -33,7 +32,7 @@ class Plain[Wrapper](Layout[Wrapper]):
                     shards.x.append(master)
                     shards.g.append(parameter.grad)
         shards.d, shards.v, shards.scales = self.optimizer.state_of(shards.x)
-        return pieces, shards
+        return labelled(shards, pieces)
 
 
 class UnfusedWrapper(Protocol):

@@ -22,6 +22,7 @@ class Stage3Wrapper(Protocol):
     aliased_fp32_sub_groups: set[int]
     averaged_gradients: dict[int, list[Tensor]]
     offload_optimizer: bool
+    swap_optimizer: bool
     loss_scale: float
     torch_autocast_gradscaler: object
     _fill_missing_grad_partitions: Callable[[], None]
@@ -33,7 +34,9 @@ class Stage3(Flat[Stage3Wrapper]):
 
     def __post_init__(self) -> None:
         PASSES.require(self.wrapper)
-        self.divide(self.wrapper.fp32_partitioned_groups_flat, map(self._place, self.wrapper.fp16_groups))
+        groups = self.wrapper.fp16_groups
+        lengths = (sum(parameter.partition_numel() for parameter in group) for group in groups)
+        self.divide(self.wrapper.fp32_partitioned_groups_flat, map(self._place, groups), lengths)
 
     def _place(self, parameters: list[ZeroParameter]) -> Iterator[tuple[int, Piece]]:
         start = 0

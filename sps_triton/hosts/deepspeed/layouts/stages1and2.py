@@ -57,7 +57,7 @@ class Stretches[Wrapper: Linked](Flat[Wrapper]):
                 start, end = max(offset, 0), min(offset + parameter.numel(), length)
                 yield start, self.topology.piece(parameter, end - start, i, ranks)
 
-        self.divide(masters, map(pieces, range(len(masters))))
+        self.divide(masters, map(pieces, range(len(masters))), map(Tensor.numel, masters))
 
     def relink(self) -> None:
         self.wrapper._link_all_hp_params()
