@@ -52,9 +52,10 @@ def network():
     return nn.Sequential(*(layer for i in range(4) for layer in (nn.Tanh(), nn.Linear(*widths[i : i + 2]))))
 
 
-def built(case):
+def built(case, first_id=0):
     import deepspeed
 
+    deepspeed.zero.Init.param_id = first_id  # swap files are named by this count, which a process starts at 0
     if "offload_param" not in case.zero:
         return engine_for(case, network())
     start = network().state_dict()
@@ -91,10 +92,10 @@ def with_a_nan(case):
 
 
 def refusals():
-    other = built(replace(CASES["optimizer"], rule="SPSIMA", params={}))
-    return error_of(other.load_checkpoint, "optimizer"), error_of(
-        built, replace(CASES["optimizer"], params=PACKED)
-    )
+    case = CASES["optimizer"]
+    foreign = error_of(built(replace(case, rule="SPSIMA", params={})).load_checkpoint, "optimizer")
+    renamed = error_of(built(case, first_id=50).load_checkpoint, "optimizer")
+    return foreign, renamed, error_of(built, replace(case, params=PACKED))
 
 
 @pytest.fixture(scope="module")
@@ -127,6 +128,7 @@ def test_a_step_that_is_not_finite_changes_nothing(results):
     assert_matches(results["nan"], one_process(CASES["optimizer"], [0, 2, 3], network()))
 
 
-def test_another_optimizers_checkpoint_and_narrow_state_are_refused(results):
-    foreign, narrow = results["refusals"][0]
-    assert "saved by SPSAdam" in foreign and "remove state_dtype" in narrow
+def test_a_checkpoint_that_cannot_be_resumed_and_narrow_state_are_refused(results):
+    foreign, renamed, narrow = results["refusals"][0]
+    assert "saved by SPSAdam" in foreign and "lacks this engine's swap files" in renamed
+    assert "remove state_dtype" in narrow

@@ -26,8 +26,8 @@ def layout_of(wrapper: object, optimizer: PolyakOptimizer, topology: Topology) -
     for kind in _LAYOUTS:
         if kind.SEAM.owner == type(wrapper).__name__:
             kind.SEAM.require(wrapper)
-            kind = Swapped if getattr(wrapper, "swap_optimizer", False) else kind
-            return kind(wrapper, optimizer, topology)
+            exact: Any = Swapped if getattr(wrapper, "swap_optimizer", False) else kind
+            return exact(wrapper, optimizer, topology)
     raise ValueError(
         f"This config makes DeepSpeed wrap the optimizer in {type(wrapper).__name__}, which sps-triton "
         "does not know: remove the setting that selects it. ZeRO 0 to 3 and offload are supported."

@@ -6,6 +6,8 @@ So each is read twice in a step: once for the reduce, and once in the wrapper's 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import compress
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -118,13 +120,22 @@ class Swapped(Stage3):
         own = saved["optimizer_state_dict"]
         for group in own["param_groups"]:
             optimizer.tracker.check(group)
+        swapped = list(map(self.wrapper._swappable_optimizer_subgroup, range(len(self.masters))))
+        files = {path.name for path in Path(folder, str(tag), "offloaded_tensors").glob("*/*")}
+        if any(
+            f"{vars(master)['ds_id']}.tensor.swp" not in files for master in compress(self.masters, swapped)
+        ):
+            raise ValueError(
+                f"{folder}/{tag} lacks this engine's swap files. It must be saved with the same offload "
+                "to NVMe, and DeepSpeed numbers the files by all the parameters that a process has made."
+            )
         for group, loaded in zip(optimizer.param_groups, own["param_groups"], strict=True):
             group.update({key: value for key, value in loaded.items() if key != "params"})
         optimizer.tracker.follow(optimizer.param_groups)
         optimizer.window.clear()
         self.wrapper.loss_scaler = saved["loss_scaler"]
         for i, master in enumerate(self.masters):
-            if not self.wrapper._swappable_optimizer_subgroup(i):
+            if not swapped[i]:
                 master.detach().copy_(saved["fp32_flat_groups"][i].detach())
                 for key in optimizer.STATE_KEYS:
                     optimizer.state[master][key].copy_(own["state"][i][key])
