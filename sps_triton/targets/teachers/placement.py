@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -36,11 +37,17 @@ class Zero3(Placement):
 
     def config(self) -> dict[str, object]:
         inherited = ("stage", "offload_param", "memory_efficient_linear")  # "stage" covers the stage3_ limits
+        zero: dict[str, Any] = {key: self.zero[key] for key in self.zero if key.startswith(inherited)}
+        if (zero.get("offload_param") or {}).get("device") == "nvme":  # the swap folder is the student's
+            zero["offload_param"] = {
+                "device": "cpu",
+                "pin_memory": zero["offload_param"].get("pin_memory", False),
+            }
         return {
             "train_micro_batch_size_per_gpu": 1,
             "bf16": {"enabled": self.dtype == torch.bfloat16},
             "fp16": {"enabled": self.dtype == torch.float16},
-            "zero_optimization": {key: self.zero[key] for key in self.zero if key.startswith(inherited)},
+            "zero_optimization": zero,
         }
 
     def place(self, model: Module) -> Module:

@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch import nn
 
+from sps_triton import SPSAdam, Teacher, stats
+from tests import language
 from tests.hosts.deepspeed.rounds import launch
 from tests.hosts.deepspeed.runs import (
     CLASSES,
@@ -91,6 +93,23 @@ def with_a_nan(case):
     return outcome(train(built(case), case, alter=lambda loss, step: loss * torch.nan if step == 1 else loss))
 
 
+def taught():
+    """The target of a step whose student has its weights on NVMe, and the teacher's own loss."""
+    import deepspeed
+
+    config, batch = (
+        CASES["weights"].config() | {"gradient_accumulation_steps": 1},
+        language.collate(language.rows(2)),
+    )
+    del config["optimizer"]
+    model = language.model()
+    optimizer = SPSAdam(model.parameters(), target=Teacher(language.teacher()))
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    engine.backward(engine(**batch).loss)
+    engine.step()
+    return stats(engine)["target"], language.teacher()(**batch).loss.item()
+
+
 def refusals():
     case = CASES["optimizer"]
     foreign = error_of(built(replace(case, rule="SPSIMA", params={})).load_checkpoint, "optimizer")
@@ -107,7 +126,9 @@ def results():
     jobs = {name: (trained, name) for name in CASES} | {
         ("resumed", name): (resumed, name) for name in RESUMED
     }
-    return launch((2, {**jobs, "nan": (with_a_nan, CASES["optimizer"]), "refusals": (refusals,)}))
+    return launch(
+        (2, {**jobs, "nan": (with_a_nan, CASES["optimizer"]), "refusals": (refusals,), "taught": (taught,)})
+    )
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -126,6 +147,11 @@ def test_a_checkpoint_resumes_bit_for_bit(results, name):
 
 def test_a_step_that_is_not_finite_changes_nothing(results):
     assert_matches(results["nan"], one_process(CASES["optimizer"], [0, 2, 3], network()))
+
+
+def test_a_live_teacher_gives_its_target(results):
+    for target, own in results["taught"]:
+        assert target == pytest.approx(own, rel=1e-5)
 
 
 def test_a_checkpoint_that_cannot_be_resumed_and_narrow_state_are_refused(results):
