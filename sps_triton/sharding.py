@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -35,6 +36,10 @@ class Ranks:
             raise ValueError("This process is not in the optimizer's process_group: pass the one it is in.")
         return Ranks(group, size)
 
+    @property
+    def rank(self) -> int:
+        return dist.get_rank(self.group) if self.size > 1 else 0
+
     def add_up(self, values: Tensor) -> None:
         """Replace `values` by their sum over the ranks."""
         if f"{values.device.type}:" in dist.get_backend_config(self.group):
@@ -61,6 +66,29 @@ class Part(NamedTuple):
     holders: int  # the ranks that have a part of it, or of a copy of it
 
 
+class Box(NamedTuple):
+    """Some of a tensor's elements, as `as_strided` would take them from a contiguous one."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.size)
+
+
+class Place(NamedTuple):
+    """Where the elements of one of the model's tensors are stepped."""
+
+    parameter: Tensor
+    values: Tensor  # those that this rank steps
+    device: torch.device  # on which the ranks can exchange them
+    cut: Ranks = Ranks()  # those that have one whole copy between them
+    copies: tuple[Ranks, ...] = ()  # those that step the same elements as this one, along each side of a mesh
+    box: Box | None = None  # where `values` lie, unless they are the run that follows the lower ranks'
+
+
 def declare_split(parameter: Tensor, groups: Groups, tensors: Sequence[tuple[Sequence[int], slice]]) -> None:
     """Say that a plain tensor is flat, and one of the shards that are spread over `groups`.
 
@@ -74,6 +102,54 @@ def parts(parameter: Tensor, ranks: Ranks, sole_holder: bool) -> list[Part]:
     groups, tensors = _splits.get(parameter) or (_cut_over(parameter), [(parameter.shape, slice(None))])
     values, holders = local(parameter).detach().reshape(-1), 1 if sole_holder else ranks.size
     return [Part(values[place], shape, math.prod(shape), groups, holders) for shape, place in tensors]
+
+
+def whole_shapes(parameter: Tensor) -> list[Sequence[int]]:
+    """Of the model's tensors that a parameter has elements of, on any rank."""
+    if parameter in _splits:
+        return [shape for shape, _ in _splits[parameter][1]]
+    return [getattr(parameter, "ds_shape", parameter.shape)]
+
+
+def whole_shape(parameter: Tensor) -> Sequence[int]:
+    """One that joins several tensors counts as a vector."""
+    first, *others = whole_shapes(parameter)
+    return (parameter.numel(),) if others else first
+
+
+def place(parameter: Any, ranks: Ranks) -> Place:
+    """A plain tensor is taken to be the same on all `ranks`."""
+    values = local(parameter).detach()
+    if parameter in _splits and (groups := _splits[parameter][0]):
+        backend = dist.get_backend_config(groups[0])
+        device = values.device if f"{values.device.type}:" in backend else torch.device("cuda")
+        return Place(parameter, values, device, Ranks.of(groups[0]))
+    if not is_dtensor(parameter):
+        return Place(parameter, values, values.device, copies=(ranks,) * (ranks.size > 1))
+    mesh, repeats = parameter.device_mesh, [each.is_replicate() for each in parameter.placements]
+    sides = [
+        (Ranks.of(group), each)
+        for group, each in zip(mesh_groups(parameter), parameter.placements, strict=True)
+    ]
+    cuts = [(side, each) for side, each in sides if side.size > 1 and not each.is_replicate()]
+    copies = tuple(side for side, each in sides if side.size > 1 and each.is_replicate())
+    device = values.device if values.device.type == mesh.device_type else torch.device(mesh.device_type)
+    if not cuts or (len(cuts) == 1 and cuts[0][1] == torch.distributed.tensor.Shard(0)):
+        return Place(parameter, values, device, cuts[0][0] if cuts else Ranks(), copies)
+    chunk, *others = parameter.__create_chunk_list__()
+    if others or tuple(chunk.sizes) != values.shape:
+        raise ValueError(f"SPSMuon does not run with a matrix that is placed as {parameter.placements}.")
+    stride = torch.empty(parameter.shape, device="meta").stride()
+    box = Box(tuple(values.shape), stride, sum(map(math.prod, zip(chunk.offsets, stride, strict=True))))
+    mine = tuple(at if same else slice(None) for at, same in zip(mesh.get_coordinate(), repeats, strict=True))
+    cut = cuts[0][0] if len(cuts) == 1 else _together(tuple(mesh.mesh[mine].flatten().tolist()), cuts[0][0])
+    return Place(parameter, values, device, cut, copies, box)
+
+
+@cache
+def _together(members: tuple[int, ...], like: Ranks) -> Ranks:
+    backend = dist.get_backend(like.group)
+    return Ranks.of(dist.new_group(list(members), backend=backend, use_local_synchronization=True))
 
 
 def all_whole(tensors: list[Tensor]) -> bool:

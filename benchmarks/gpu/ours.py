@@ -8,4 +8,4 @@ import sps_triton
 
 
 def build(name: str, groups: list[dict[str, Any]], lr: float, model: nn.Module) -> Any:
-    return getattr(sps_triton, name)(groups, lr)
+    return getattr(sps_triton, name)(groups, lr, **({"model": model} if name == "SPSMuon" else {}))

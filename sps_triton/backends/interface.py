@@ -32,6 +32,9 @@ class Shards:
     seed: list[int] = field(default_factory=list)
     """For stochastic rounding: the same on every rank that holds a copy, and in a resumed run."""
 
+    origin: list[Tensor] = field(default_factory=list)
+    """The model's parameter that each is of."""
+
     def arrays(self, i: int) -> list[Tensor]:
         """x, g and whichever of d and v there are, for one shard."""
         return [column[i] for column in (self.x, self.g, self.d, self.v) if column]
@@ -54,13 +57,16 @@ class Bucket(ABC):
     def __init__(self, shards: Shards, members: list[int], signature: Signature) -> None:
         self.device, self.members, self.signature = shards.x[members[0]].device, members, signature
 
+    def point_at(self, addresses: list[int]) -> None:  # noqa: B027
+        """Take note of where all of `shards.g` are."""
+
     @abstractmethod
-    def reduce(self, shards: Shards, addresses: list[int], settings: Tensor, tracker: Tensor) -> Tensor:
-        """Rows of partial sums, in float64. `addresses` are those of all of `shards.g`."""
+    def reduce(self, shards: Shards, settings: Tensor, tracker: Tensor) -> Tensor:
+        """Rows of partial sums, in float64."""
 
     @abstractmethod
     def update(self, shards: Shards, settings: Tensor, tracker: Tensor) -> None:
-        """Step the shards of the last `reduce`."""
+        """Step the shards."""
 
 
 class TableBucket(Bucket):

@@ -33,8 +33,7 @@ class NumbaBucket(TableBucket):
         loops = compile_passes(self.signature, parallel=threads > 1)
         loops[loop](*self._fixed, threads, self.gradients.numpy(), (settings.numpy(), tracker.numpy()))
 
-    def reduce(self, shards: Shards, addresses: list[int], settings: Tensor, tracker: Tensor) -> Tensor:
-        self.point_at(addresses)
+    def reduce(self, shards: Shards, settings: Tensor, tracker: Tensor) -> Tensor:
         self._run(0, settings, tracker)
         return self._partials
 

@@ -32,8 +32,8 @@ class Plan:
         self._unchanged: Callable[..., bool] = _never
         self._buckets: list[Bucket] = []
 
-    def reduce(self, shards: Shards, settings: Tensor, tracker: Tensor, exact: bool) -> Tensor:
-        """Rows of partial sums, on the tracker's device. They come from the gradient alone unless `exact`."""
+    def take(self, shards: Shards, exact: bool = False) -> None:
+        """Make the buckets those of `shards`."""
         addresses = _gradient_addresses(shards.g)
         written = shards.x + shards.d + shards.v + shards.scales
         real = all(addresses) or list(map(bool, addresses))
@@ -48,8 +48,14 @@ class Plan:
         if description != self._description or not self._unchanged(*written, *shards.g):
             self._buckets = self._sort(shards, exact)
             self._description, self._unchanged = description, _watch(written + shards.g)
+        for bucket in self._buckets:
+            bucket.point_at(addresses)
+
+    def reduce(self, shards: Shards, settings: Tensor, tracker: Tensor, exact: bool) -> Tensor:
+        """Rows of partial sums, on the tracker's device. They come from the gradient alone unless `exact`."""
+        self.take(shards, exact)
         partials = [
-            bucket.reduce(shards, addresses, *_beside(bucket, settings, tracker)).to(tracker.device)
+            bucket.reduce(shards, *_beside(bucket, settings, tracker)).to(tracker.device)
             for bucket in self._buckets
         ]
         if len(partials) == 1:
@@ -57,7 +63,7 @@ class Plan:
         return torch.cat(partials) if partials else tracker.new_zeros(1, PARTIAL_WIDTH)
 
     def update(self, shards: Shards, settings: Tensor, tracker: Tensor) -> None:
-        """Step the shards of the last `reduce`."""
+        """Step the shards of the last `take` or `reduce`."""
         for bucket in self._buckets:
             bucket.update(shards, *_beside(bucket, settings, tracker))
         # Autograd must notice a graph that saved the old weights.

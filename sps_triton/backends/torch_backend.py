@@ -43,7 +43,7 @@ class TorchBucket(Bucket):
                 state = [unpacked(codes, scales, slot) for slot, codes in enumerate(state)]
             yield chunk, scales, [g * factor, *(array.to(real) for array in state), g, g][:3]
 
-    def reduce(self, shards: Shards, addresses: list[int], settings: Tensor, tracker: Tensor) -> Tensor:
+    def reduce(self, shards: Shards, settings: Tensor, tracker: Tensor) -> Tensor:
         signature, prepare, home = self.signature, self.signature.direction.prepare, settings.device
         options, scalars = readable(settings), readable(tracker)
         partials = torch.empty(len(self.members), PARTIAL_WIDTH, dtype=torch.float64, device=home)

@@ -108,8 +108,7 @@ class TritonBucket(TableBucket):
         )
         return partial(launch, work, self.rows, chunk), len(work)
 
-    def reduce(self, shards: Shards, addresses: list[int], settings: Tensor, tracker: Tensor) -> Tensor:
-        self.point_at(addresses)
+    def reduce(self, shards: Shards, settings: Tensor, tracker: Tensor) -> Tensor:
         self._reduce(self.gradients, settings, tracker, self._partials)
         return self._partials
 

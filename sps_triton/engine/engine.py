@@ -7,6 +7,7 @@ from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from .. import sharding
@@ -26,7 +27,7 @@ from .tracker import Tracker
 from .window import Scalar, Window
 
 
-def _trains(parameter: Tensor) -> bool:
+def trains(parameter: Tensor) -> bool:
     """A master copy may be given its gradient by hand."""
     return parameter.requires_grad or parameter.grad is not None
 
@@ -90,6 +91,8 @@ class Engine(Optimizer):
         """Set by the adapter of a host that steps a flat parameter as several shards: where those lie."""
         self.sole_holder = False
         """Set by the adapter of a host that gives each rank's optimizer different parameters."""
+        self.steps_unevenly = False
+        """Set while some of the ranks may take part in a step without gradients."""
 
     @property
     def name(self) -> str:
@@ -99,6 +102,13 @@ class Engine(Optimizer):
     @property
     def STATE_KEYS(self) -> tuple[str, ...]:
         return self.DIRECTION.state
+
+    def keys_of(self, parameter: Tensor) -> tuple[str, ...]:
+        """Those of `STATE_KEYS` that this parameter keeps."""
+        return self.STATE_KEYS
+
+    def trains_in(self, model: Module, has_head: bool = True) -> None:
+        """A host says which module the parameters belong to."""
 
     def add_param_group(self, param_group: ParamGroup) -> None:
         group = {**self.defaults, **param_group}
@@ -132,7 +142,7 @@ class Engine(Optimizer):
             shards.g += gradients
             shards.group += [index] * len(seeds)
             shards.seed += seeds
-        trained = shards.x
+        trained = shards.origin = shards.x
         shards.d, shards.v, shards.scales = self.state_of(trained)
         if sharding.all_whole(trained):
             shards.copies = [1 if self.sole_holder else ranks.size] * len(trained)
@@ -165,7 +175,7 @@ class Engine(Optimizer):
 
     def _own_state(self, parameter: Tensor, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The values in `saved` as this optimizer keeps them, or zeros if it has none."""
-        how = self.STATE_KEYS, self.state_dtype, self.stretches.get(parameter)
+        how = self.keys_of(parameter), self.state_dtype, self.stretches.get(parameter)
         return restored_state(parameter, saved, *how) if how[0][0] in saved else new_state(parameter, *how)
 
     def take_step(
@@ -214,6 +224,7 @@ class Engine(Optimizer):
             resolve(self.backend, shards.x[0].device)  # before the survey reads a weight
         if not capturing(device):
             self._prepare_rule(ranks, device, parts)
+        self._prepare_plan(ranks)
         self.stepper.run(shards, window.losses(device), settings, ranks, presumed)
         window.clear()
 
@@ -227,19 +238,22 @@ class Engine(Optimizer):
         if rule.start is None:
             return
         # All ranks must survey together, so nothing that can happen on one alone may bring it about.
-        grown = not (parts or self.sole_holder) and any(map(_trains, self._unsurveyed))
+        grown = not (parts or self.sole_holder) and any(map(trains, self._unsurveyed))
         if self._weights is None or grown:
-            trained = filter(_trains, self.parameters())
+            trained = filter(trains, self.parameters())
             ours = (
                 part for parameter in trained for part in sharding.parts(parameter, ranks, self.sole_holder)
             )
             self._weights, self._started_at = survey(parts() if parts else ours, ranks, device), -1
-            self._unsurveyed = list(filterfalse(_trains, self.parameters()))
+            self._unsurveyed = list(filterfalse(trains, self.parameters()))
         if self._started_at != tracker.loads:
             values = tracker.values()
             found = self._weights._replace(told=self.fresh, normalised=self.DIRECTION.normalised)
             tracker.replace({**values, **rule.start(found, values)})
             self._started_at = tracker.loads
+
+    def _prepare_plan(self, ranks: Ranks) -> None:
+        """Give the stepper other passes, if the direction needs them."""
 
     def scalar_device(self, shards: Shards) -> torch.device:
         """Where the step size of `shards` is computed."""
@@ -256,11 +270,13 @@ class Engine(Optimizer):
     def _unpack(self, saved: StateDict) -> None:
         for name, parameter in loading.names(self, saved).items():
             if packed.SCALES in (state := saved["state"].get(name, ())):
-                saved["state"][name] = packed.unpack(state, self.STATE_KEYS, self.stretches.get(parameter))
+                saved["state"][name] = packed.unpack(
+                    state, self.keys_of(parameter), self.stretches.get(parameter)
+                )
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Continue from `state_dict`, or refuse it and change nothing."""
-        with loading.own_restore(self, self.tracker, self.STATE_KEYS, self._own_state):
+        with loading.own_restore(self, self.tracker, self.keys_of, self._own_state):
             super().load_state_dict(state_dict)
         self.window.clear()
 

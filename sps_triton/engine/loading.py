@@ -17,10 +17,10 @@ _RESERVED = ("exp_avg", "exp_avg_sq", "step")
 def own_restore(
     optimizer: Optimizer,
     tracker: Tracker,
-    keys: tuple[str, ...],
+    keys_of: Callable[[Tensor], tuple[str, ...]],
     restore: Callable[[Tensor, Mapping[str, Tensor]], dict[str, Tensor]],
 ) -> Iterator[None]:
-    """Inside this, torch's `load_state_dict` leaves the tensors under `keys` to us, and loads the rest."""
+    """Inside this, torch's `load_state_dict` leaves the direction's tensors to us, and loads the rest."""
     restored: dict[Tensor, dict[str, Tensor]] = {}
 
     def take_ours(_: Optimizer, saved: StateDict) -> StateDict:
@@ -29,6 +29,7 @@ def own_restore(
         rest = dict(saved["state"])
         for name, parameter in names(optimizer, saved).items():
             state = rest.pop(name, None) or {}
+            keys = keys_of(parameter) if state else ()
             if any(key in state for key in keys):
                 _check(parameter, state, keys)
                 restored[parameter] = restore(parameter, state)

@@ -68,6 +68,7 @@ _ALLOWED: dict[str, tuple[Callable[[Any], bool], str]] = {
     ),
     "safeguard": (lambda v: isinstance(v, bool), "True or False"),
     "fresh": (lambda v: v is None or isinstance(v, bool), "True, False or None"),
+    "muon": (lambda v: v is None or isinstance(v, bool), "True, False or None"),
     "warmup_steps": (
         lambda v: v is None or (_number(v) and v >= 0 and v == int(v)),
         "a whole number of steps, 0 or None",

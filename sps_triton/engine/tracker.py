@@ -36,7 +36,7 @@ class Tracker:
         self.loads = 0
         """How often the values have been replaced as a whole."""
         self._owner = owner
-        self._idle: dict[str, float] = {}  # those that no kernel reads
+        self.idle: dict[str, float] = {}  # those that no kernel reads
         self.buffer = torch.zeros(MOVE_WIDTH + len(self._names), dtype=torch.float64, device="cpu")
         self._required = self._names
         self._note()
@@ -53,7 +53,7 @@ class Tracker:
     def values(self, copy: Tensor | None = None) -> dict[str, float]:
         """All that is saved, by name. This waits for the device, unless it is given a copy of the buffer."""
         numbers = (self.buffer if copy is None else copy).tolist()[MOVE_WIDTH:]
-        return self._idle | dict(zip(self._names, numbers, strict=False))
+        return self.idle | dict(zip(self._names, numbers, strict=False))
 
     def bound(self, values: Mapping[str, float]) -> str:
         names = dict(enumerate(("max_step", *self.rule.bounds), -1))
@@ -61,8 +61,8 @@ class Tracker:
 
     def replace(self, values: Mapping[str, float], rule: Rule | None = None) -> None:
         """Go on from `values`, of which a missing one is zero, and under `rule` if that is given."""
-        self.rule, self._idle = rule or self.rule, dict(values)
-        numbers = [0.0] * MOVE_WIDTH + [self._idle.pop(name, 0.0) for name in self._names]
+        self.rule, self.idle = rule or self.rule, dict(values)
+        numbers = [0.0] * MOVE_WIDTH + [self.idle.pop(name, 0.0) for name in self._names]
         # In place if the length allows, since a CUDA graph may hold the address.
         self.buffer.resize_(len(numbers)).copy_(torch.tensor(numbers, dtype=torch.float64, device="cpu"))
         self.loads += 1

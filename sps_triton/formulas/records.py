@@ -30,6 +30,7 @@ class Group(NamedTuple):
     beta2: Value = 0.0
     log_beta2: Value = 0.0
     eps: Value = 0.0
+    nesterov: Value = 0.0  # the momentum of Muon's matrices
 
 
 class Partial(NamedTuple):

@@ -22,7 +22,7 @@ def _require(obj: object) -> PolyakOptimizer:
     optimizer = find_optimizer(obj)
     if optimizer is None:
         raise TypeError(
-            f"This {type(obj).__name__} holds no SPS, SPSIMA or SPSAdam optimizer: pass the optimizer, or "
+            f"This {type(obj).__name__} holds no Polyak optimizer: pass the optimizer, or "
             "the DeepSpeed engine, prepared optimizer or Trainer that wraps it."
         )
     return optimizer

@@ -187,5 +187,5 @@ def test_two_optimizers_keep_their_own_losses(device):
 
 
 def test_stats_of_another_optimizer_is_refused():
-    with pytest.raises(TypeError, match="holds no SPS"):
+    with pytest.raises(TypeError, match="holds no Polyak"):
         stats(torch.optim.AdamW(network().parameters()))

@@ -73,6 +73,7 @@ def _prepare(original: Original[object], accelerator: Accelerator, *args: object
         optimizer.check_backend()
         for module in list(modules):
             if reach.trains(optimizer, module):
+                optimizer.trains_in(module)
                 students.bind(optimizer, module, compute_dtype(accelerator))
             if _contested(accelerator) and modules[module] is None:
                 modules[module] = module.register_forward_hook(reach.stamp)

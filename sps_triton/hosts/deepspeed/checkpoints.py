@@ -52,7 +52,7 @@ def _load(layout: Flat[Any], load: Original[None], *args: object, **kwargs: obje
     if folder and with_state:
         # It comes in the master's type, with each alias as a tensor of its own.
         for master, state in optimizer.state.items():
-            for key in state.keys() & {*ADAMS_KEYS, SCALES} - {*optimizer.STATE_KEYS}:
+            for key in state.keys() & {*ADAMS_KEYS, SCALES} - {*optimizer.keys_of(master)}:
                 del state[key]
             if optimizer.STATE_KEYS:
                 state.update(optimizer._own_state(master, state))

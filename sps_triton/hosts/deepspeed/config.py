@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from ...engine.options import Options, refuse_adam_lr
-from ...optim import SPS, SPSIMA, SPSAdam
+from ...optim import SPS, SPSIMA, SPSAdam, SPSMuon
 from ...targets import from_config
 from .modes import refused_modes
 from .values import is_on, number, setting
 
-type Rule = type[SPS] | type[SPSIMA] | type[SPSAdam]
-RULES: tuple[Rule, ...] = (SPS, SPSIMA, SPSAdam)
+type Rule = type[SPS] | type[SPSIMA] | type[SPSAdam] | type[SPSMuon]
+RULES: tuple[Rule, ...] = (SPS, SPSIMA, SPSAdam, SPSMuon)
 
-_ARGUMENTS = {"lr", "momentum", "betas", "eps", *Options.__annotations__}
+_ARGUMENTS = {"lr", "muon", "momentum", "betas", "eps", *Options.__annotations__}
 # These choose among the implementations of Adam, and mean nothing here.
 _IMPLEMENTATION = {"torch_adam", "fused", "foreach", "set_grad_none", "fp32_optimizer_states"}
 # These describe what the Polyak optimizers always do, if they have this value.

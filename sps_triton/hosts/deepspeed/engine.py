@@ -5,12 +5,13 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...optim import PolyakOptimizer
+from ...optim import PolyakOptimizer, SPSMuon
 from ...targets import students
 from ..registry import Original
 from . import config, modes
 from .binding import Binding
 from .host import ENGINE, HOST, SETTINGS, Engine, nothing
+from .matrices import Matrices, set_apart
 from .topology import Topology
 
 # A key that the Trainer's adapter adds to the config: no scheduler knows the optimizer's groups yet.
@@ -59,7 +60,14 @@ def _configure_optimizer(
         optimizer = named(groups, **config.optimizer_options(given["optimizer"].get("params")))
     elif optimizer is not None and engine.has_moe_layers and given.get(MAY_REGROUP):
         _set_experts_apart(optimizer.param_groups)
+    module: Any = engine.module
+    optimizer.trains_in(
+        module, has_head=not engine.pipeline_parallelism or module.stage_id + 1 == module.num_stages
+    )
+    if isinstance(optimizer, SPSMuon) and (client_optimizer is None or given.get(MAY_REGROUP)):
+        set_apart(optimizer)
     topology = Topology(engine, optimizer)
+    matrices = Matrices(engine, optimizer, topology) if isinstance(optimizer, SPSMuon) else None
 
     settings.gradient_clipping, settings.zero_force_ds_cpu_optimizer = 0.0, False
     if type(optimizer) not in ZERO_SUPPORTED_OPTIMIZERS:
@@ -67,7 +75,9 @@ def _configure_optimizer(
     # A wrapper steps the optimizer once for each group, and at stage 0 also when it is built.
     optimizer.host_step = nothing
     original(engine, optimizer, model_parameters)
-    vars(engine)["_polyak_binding"] = Binding(engine, optimizer, topology)
+    binding = vars(engine)["_polyak_binding"] = Binding(engine, optimizer, topology)
+    if matrices:
+        matrices.bind(binding.layout)
     optimizer.check_backend()
     autocast = engine.torch_autocast_dtype() if engine.torch_autocast_enabled() else None
     students.bind(optimizer, engine, autocast)  # type: ignore[arg-type]

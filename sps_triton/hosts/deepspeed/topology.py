@@ -25,6 +25,7 @@ class Piece(NamedTuple):
     group: int
     copies: int
     seed: int
+    cut_over: ProcessGroup | None
 
 
 class Topology:
@@ -43,7 +44,7 @@ class Topology:
         self._is_expert = is_moe_param
         self.names = engine.param_names
         self.data_ranks = dist.get_world_size(data_group) if sequences else engine.dp_world_size
-        self._experts = engine.expert_data_parallel_group
+        self._data_group, self._experts = data_group, engine.expert_data_parallel_group
         self.tensor_ranks = bwc.bwc_tensor_model_parallel_world_size(mpu)
         self.tensor_group = bwc.bwc_tensor_model_parallel_group(mpu) if self.tensor_ranks > 1 else None
         pipeline: Any = engine.module if engine.pipeline_parallelism else None
@@ -75,10 +76,14 @@ class Topology:
         # One stage sees the loss, each of its tensor-parallel ranks the same one.
         self.loss_share = 1 / (self.tensor_ranks * (self.data_ranks if engine.gradient_average else 1))
 
+    def data_group(self, parameter: Any) -> ProcessGroup:
+        """The ranks over which a parameter's gradient is averaged."""
+        expert = self._is_expert(parameter) and bool(self._experts)
+        return self._experts[parameter.group_name] if expert else self._data_group
+
     def _holders(self, parameter: Any) -> int:
         """The ranks that would have this same tensor without ZeRO."""
-        expert = self._is_expert(parameter) and bool(self._experts)
-        holders = dist.get_world_size(self._experts[parameter.group_name]) if expert else self.data_ranks
+        holders = dist.get_world_size(self.data_group(parameter))
         holders *= 1 if self.is_split(parameter) else self.tensor_ranks
         return holders * next((dist.get_world_size(ranks) for p, ranks in self.tied if p is parameter), 1)
 
@@ -103,7 +108,8 @@ class Topology:
                 f"ZeRO has cut {name} over {parts} ranks, but only {holders} hold the same tensor: give "
                 "zero.Init the data-parallel group."
             )
-        return Piece(parameter, size, group, holders // parts, zlib.crc32(f"{name} {part}".encode()) >> 1)
+        seed = zlib.crc32(f"{name} {part}".encode()) >> 1
+        return Piece(parameter, size, group, holders // parts, seed, cut_over)
 
 
 def held_by_stage_3(parameter: ZeroParameter) -> int:

@@ -31,7 +31,7 @@ class _Uneven(ExitStack):
         self._model, self._optimizers, self._ranks = model, optimizers, Ranks.of(model.process_group)
         self._steps, self._missed = [optimizer.take_step for optimizer in optimizers], set[int]()
         for place, optimizer in enumerate(optimizers):
-            self.enter_context(shadowed(optimizer, take_step=partial(self._step, place)))
+            self.enter_context(shadowed(optimizer, take_step=partial(self._step, place), steps_unevenly=True))
         self.enter_context(shadowed(join, _get_num_nonjoined_procs=self._wait))
 
     def _add_up(self, value: int) -> int:

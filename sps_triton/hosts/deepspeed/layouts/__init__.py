@@ -14,7 +14,7 @@ from .stage3 import Stage3
 from .stages1and2 import BF16, Stage1And2
 from .swapped import Swapped
 
-__all__ = ["Flat", "layout_of"]
+__all__ = ["Flat", "Layout", "layout_of"]
 
 _LAYOUTS: list[type[Layout[Any]]] = [Unfused, BF16, Stage1And2, Stage3]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import ClassVar
 
 from torch import Tensor
@@ -35,6 +36,10 @@ class Layout[Wrapper]:
     def adapt(self, engine: object) -> None:
         """Patch what else this layout needs of the engine."""
 
+    def contents(self) -> Iterable[tuple[Tensor, Sequence[Tensor]]]:
+        """Each tensor that the optimizer steps, with the parameters that it is of on any rank."""
+        raise NotImplementedError
+
     def gather(self) -> Shards:
         """What this rank updates."""
         raise NotImplementedError
@@ -45,6 +50,7 @@ class Layout[Wrapper]:
 
 def labelled(shards: Shards, pieces: Sequence[Piece]) -> Shards:
     """`shards`, with what their pieces say of them."""
+    shards.origin = [piece.parameter for piece in pieces]
     shards.group = [piece.group for piece in pieces]
     shards.copies = [piece.copies for piece in pieces]
     shards.seed = [piece.seed for piece in pieces]
@@ -60,10 +66,21 @@ class Flat[Wrapper](Layout[Wrapper]):
         self, masters: list[Tensor], placed: Iterable[Iterable[tuple[int, Piece]]], lengths: Iterable[int]
     ) -> None:
         """`placed` has the pieces of each master tensor, each with its first element's index there."""
-        self.masters = masters
-        self.partitions = list(map(Partition, placed, lengths))
+        self.masters, self._placed = masters, list(map(list, placed))
+        self.partitions = list(map(Partition, self._placed, lengths))
+        self.cut_over = {piece.parameter: piece.cut_over for each in self._placed for _, piece in each}
         self.pieces = [piece for partition in self.partitions for piece in partition.pieces]
         self.optimizer.stretches = {m: p.stretches for m, p in zip(masters, self.partitions, strict=True)}
+
+    def contents(self) -> Iterable[tuple[Tensor, Sequence[Tensor]]]:
+        return zip(
+            self.masters, ([piece.parameter for _, piece in each] for each in self._placed), strict=True
+        )
+
+    def weights(self) -> dict[Tensor, Tensor]:
+        """This rank's master weights of each parameter that it has some of."""
+        cut = chain(*map(Partition.cut, self.partitions, map(Tensor.detach, self.masters)))
+        return dict(zip((piece.parameter for piece in self.pieces), cut, strict=True))
 
     def fragments(self) -> Sequence[Sequence[Tensor]]:
         """The gradient of each master tensor."""

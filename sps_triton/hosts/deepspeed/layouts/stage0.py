@@ -23,6 +23,9 @@ class Plain[Wrapper](Layout[Wrapper]):
         """For each group, the model's parameters and the tensors that the optimizer updates for them."""
         return [(group["params"], group["params"]) for group in self.optimizer.param_groups]
 
+    def contents(self) -> Iterable[tuple[Tensor, Sequence[Tensor]]]:
+        return [(master, [p]) for pair in self.pairs() for p, master in zip(*pair, strict=True)]
+
     def gather(self) -> Shards:
         pieces, shards = [], Shards()
         for group, (parameters, masters) in enumerate(self.pairs()):
