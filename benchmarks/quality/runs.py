@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -29,6 +30,10 @@ def relative(loss: float, reference: float) -> float:
     return (loss - reference) / abs(reference)
 
 
+def label_of(peer: str, rate: float) -> str:
+    return f"{peer} 2^{round(math.log2(rate))}"
+
+
 def parse(doc: str | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=doc)
     parser.add_argument("data", type=Path, help="the folder with the text files")
@@ -45,28 +50,41 @@ class Runs:
         torch.set_flush_denormal(True)  # a second moment that decays to nothing would be very slow
         self.folder: Path = given.data
         source = [*store.RUNS, *(store.HERE / f"{module}.py" for module in modules)]
-        self._others, self._ours = (
-            store.Store(given.results / f"{name}-{kind}.json", fingerprint(*paths), given.seconds)
-            for kind, paths in (("peers", source), ("ours", source + store.RULE))
-        )
+        self._stores = {
+            kind: store.Store(
+                given.results / f"{name}-{kind}.json", fingerprint(*source, *more), given.seconds
+            )
+            for kind, more in store.ARITHMETIC.items()
+        }
+        self.seconds: dict[tuple[str, str], float] = {}
+        """The processor's time for each run that was asked for, by its case's name and its label."""
 
     def case(self, name: str, task: Task, seeds: Sequence[int] = (0,), **how: object) -> Case:
         loss = partial(final_loss, task, **how)
         return Case(name, lambda method, seed: loss(method, self.folder, seed), task.adamw_lr, seeds)
 
-    def _mean(self, kept: store.Store, case: Case, label: str, method: Method) -> float:
-        return mean(
-            kept.get(f"{case.name} | {label} | {s}", partial(case.loss, method, s)) for s in case.seeds
-        )
+    def ours(self, case: Case, label: str, method: Method, kind: str = "ours") -> float:
+        """`kind` is a key of `store.ARITHMETIC`."""
 
-    def ours(self, case: Case, label: str, method: Method) -> float:
-        return self._mean(self._ours, case, label, method)
+        def run(seed: int) -> tuple[float, float]:
+            start = time.process_time()
+            return case.loss(method, seed), round(time.process_time() - start, 1)
+
+        found = [self._stores[kind].get(f"{case.name} | {label} | {s}", partial(run, s)) for s in case.seeds]
+        loss, self.seconds[case.name, label] = map(mean, zip(*found, strict=True))
+        return loss
 
     def peer(self, case: Case, label: str, method: Method) -> float:
-        return self._mean(self._others, case, label, method)
+        return self.ours(case, label, method, "peers")
+
+    def swept_muon(self, case: Case) -> float:
+        def loss_at(rate: float) -> float:
+            return self.peer(case, label_of("Muon", rate), baselines.muon(rate))
+
+        return loss_at(best_rate(loss_at, 2 * self.best_rate(case)))
 
     def adamw(self, case: Case, rate: float) -> float:
-        return self.peer(case, f"AdamW 2^{round(math.log2(rate))}", baselines.adamw(rate))
+        return self.peer(case, label_of("AdamW", rate), baselines.adamw(rate))
 
     def best_rate(self, case: Case) -> float:
         return best_rate(partial(self.adamw, case), case.adamw_lr)

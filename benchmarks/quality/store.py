@@ -18,7 +18,17 @@ RUNS = [
     HERE / f"{name}.py"
     for name in ("baselines", "data", "models", "muon", "pretrained", "schedule_free", "training")
 ]
-RULE = [HERE.parents[1] / "sps_triton" / name for name in ("rules", "directions", "engine/survey.py")]
+_PACKAGE = HERE.parents[1] / "sps_triton"
+_SHARED = ("rules/default", "rules/published", "rules/rule", "rules/stage", "engine/survey")
+_DIRECTIONS = ("directions/sgd", "directions/ima", "directions/adam")
+_MUON = ("rules/muon", "directions/muon", "matrices/polar", "matrices/roles", "matrices/plan")
+RULE = [_PACKAGE / f"{name}.py" for name in _SHARED + _DIRECTIONS]
+ARITHMETIC = {
+    "peers": [],
+    "ours": RULE,
+    "int8": [*RULE, _PACKAGE / "formulas/packing.py"],
+    "muon": [*RULE, *(_PACKAGE / f"{name}.py" for name in _MUON)],
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
