@@ -104,6 +104,10 @@ def parts(parameter: Tensor, ranks: Ranks, sole_holder: bool) -> list[Part]:
     return [Part(values[place], shape, math.prod(shape), groups, holders) for shape, place in tensors]
 
 
+def is_split(parameter: Tensor) -> bool:
+    return parameter in _splits
+
+
 def whole_shapes(parameter: Tensor) -> list[Sequence[int]]:
     """Of the model's tensors that a parameter has elements of, on any rank."""
     if parameter in _splits:

@@ -68,7 +68,8 @@ def _compile(one_chunk: Formula, signature: Signature, parallel: bool) -> Formul
     direction = signature.direction.update.__code__.co_filename
     folders = (Path(file).parent for file in (rounding.__file__, direction, __file__))
     sources = b"".join(path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py")))
-    variant = Path(direction).name, replace(signature, direction=None), parallel  # type: ignore[arg-type]
+    options = replace(signature, direction=None)  # type: ignore[arg-type]
+    variant = Path(direction).name, signature.states, options, parallel
     identity = repr((variant, get_host_cpu_features())).encode() + sources
     loop.__qualname__ = f"{one_chunk.__name__}_{hashlib.sha256(identity).hexdigest()[:16]}"
     compiled = numba.njit(loop, nogil=True, error_model="numpy", parallel=parallel)

@@ -73,18 +73,20 @@ def _gate_and_value(fused: Stack, following: Stack) -> Stack:
 
 
 def roles(model: Module, has_head: bool = True) -> dict[Tensor, Role]:
-    """Of all its parameters. A pipeline's stage does not end in a head, unless it is the last."""
+    """Of all its parameters but the vectors. A pipeline's stage does not end in a head, unless it is the last."""
     found: dict[Tensor, Role] = {}
     others: set[Tensor] = set()  # a weight that is tied to one of these is one too
     previous: tuple[Tensor, Stack] | None = None
     for path, layer in model.named_modules(remove_duplicate=False):
         for name, weight in layer.named_parameters(path, recurse=False):
             shape, kind, convolves = whole_shape(weight), type(layer).__name__, hasattr(layer, "kernel_size")
+            if len(shape) < 2:
+                continue
             stack = by_shape(shape, getattr(layer, "groups", 1) if convolves else None)
             if len(shape) > 2 and not convolves:
-                maps = _EXPERTS.search(f"{kind} {path}") and "bias" not in name
+                maps = bool(_EXPERTS.search(f"{kind} {path}")) and "bias" not in name
             else:
-                maps = len(shape) > 1 and "weight" in name and not _TABLE.search(kind)
+                maps = "weight" in name and not _TABLE.search(kind)
             if maps and stack and _QKV.search(name) and not convolves:
                 stack = _query_key_value(stack, name, layer, model.get_submodule(path.rpartition(".")[0]))
             found[weight] = Role(stack, hidden=True)

@@ -79,10 +79,14 @@ class SPSMuon(PolyakOptimizer):
         super().add_param_group(param_group)
 
     def trains_in(self, model: Module, has_head: bool = True) -> None:
-        if not has_head:
+        if not has_head:  # only a host knows that the model is a pipeline's stage
             self.models, self._roles = {}, {}
-        if not any(known is part for known in self.models for part in model.modules()):
-            self.models[model] = has_head
+        self.models.setdefault(model, has_head)
+        self._look()
+
+    def _look(self) -> None:
+        """A weight keeps the role that it got first."""
+        for model, has_head in self.models.items():
             self._roles = roles(model, has_head) | self._roles
 
     def stack_of(self, parameter: Tensor, group: ParamGroup) -> Stack | None:
@@ -95,11 +99,8 @@ class SPSMuon(PolyakOptimizer):
                     "SPSMuon needs the model to tell hidden matrices from embeddings and heads: write "
                     'SPSMuon(model), or SPSMuon(groups, model=model), or set "muon" in each group.'
                 )
-            for model, has_head in self.models.items():
-                self._roles = roles(model, has_head) | self._roles
-            for other in self.parameters():
-                self._roles.setdefault(other, Role(by_shape(sharding.whole_shape(other)), hidden=False))
-        stack, hidden = self._roles.get(parameter) or (by_shape(shape), False)
+            self._look()
+        stack, hidden = self._roles.setdefault(parameter, Role(by_shape(shape), hidden=False))
         return stack if hidden or group["muon"] else None
 
     def spread_by_host(
@@ -114,9 +115,11 @@ class SPSMuon(PolyakOptimizer):
 
     def keys_of(self, parameter: Tensor) -> tuple[str, ...]:
         if parameter not in self._lean:
-            self._lean |= {
-                p: self.stack_of(p, group) is not None for group in self.param_groups for p in group["params"]
-            }
+            for group in self.param_groups:
+                # FSDP1 can save only a state whose parameters all have the same keys.
+                self._lean |= {
+                    p: bool(self.stack_of(p, group)) and not sharding.is_split(p) for p in group["params"]
+                }
         return self.DIRECTION.state if self._lean[parameter] else self.STATE_KEYS
 
     def state_of(self, parameters: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
@@ -162,7 +165,7 @@ class SPSMuon(PolyakOptimizer):
             places = (
                 self._host_places() if self._host_places else self._own_places(Ranks() if alone else ranks)
             )
-            lean = self._host_places is None or any(self._lean.values())
+            lean = any(len(self.keys_of(parameter)) == 1 for parameter in self.parameters())
             plan = self.stepper.plan = MatrixPlan(self.backend, places, lean)
             self._planned = basis
         plan.gain = self.tracker.idle["gain"]

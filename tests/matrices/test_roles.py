@@ -18,7 +18,11 @@ SIZES |= {"num_attention_heads": 4, "pad_token_id": 0}
 
 def hidden(model):
     found = roles(model)
-    names = {re.sub(r".*\.\d+\.|\.weight$", "", name): found[p] for name, p in model.named_parameters()}
+    names = {
+        re.sub(r".*\.\d+\.|\.weight$", "", name): found[p]
+        for name, p in model.named_parameters()
+        if p.ndim > 1
+    }
     return {name: role.stack for name, role in names.items() if role.hidden}
 
 

@@ -175,9 +175,11 @@ def engine_for(case, given=False):
 
 
 def through(engine, steps=range(STEPS)):
+    """In 16 bits all ranks have the whole batch, since Muon magnifies the rounding of a sum over them."""
     done.clear()
+    share = (0, 1) if engine.bfloat16_enabled() else (dist.get_rank(), dist.get_world_size())
     for step in steps:
-        engine.backward(loss_of(engine, step, dist.get_rank(), dist.get_world_size()))
+        engine.backward(loss_of(engine, step, *share))
         engine.step()
     state = engine._polyak_binding.optimizer.state.values()
     kept = torch.tensor(sum(tensor.numel() for each in state for tensor in each.values()))
@@ -192,23 +194,27 @@ def resumed(case, folder, given=False):
     return {**through(second, range(2, STEPS)), "unbroken": through(engine, range(2, STEPS))}
 
 
-def trainer(how, **args):
+def trainer(how, args):
     network, teacher = language.model(), Teacher(language.teacher())
     options = {"target": teacher, **language.OPTIONS}
     if how == "instance":
         given = {"optimizers": (SPSMuon(network, **options), None)}
     else:
         given = {"optimizer_cls_and_kwargs": (SPSMuon, options)}
-    return hosts.train(hosts.trainer(teacher, network=network, args={"weight_decay": 0.1, **args}, **given))
+    return hosts.trainer(teacher, network=network, args=args, **given)
+
+
+def trained_and_resumed(folder, how, **args):
+    return hosts.saved_and_resumed(folder, lambda more: trainer(how, copy.deepcopy(args | more)))
 
 
 AUTO = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
 TRAINERS = {
-    "trainer-ddp": partial(trainer, "factory"),
-    "trainer-fsdp2": partial(trainer, "instance", fsdp=True, fsdp_config={"version": 2}),
-    "trainer-fsdp1": partial(trainer, "factory", fsdp=True, fsdp_config={"version": 1}),
-    "trainer-zero2": partial(trainer, "factory", deepspeed={**AUTO, "zero_optimization": {"stage": 2}}),
-    "trainer-zero3": partial(trainer, "instance", deepspeed={**AUTO, "zero_optimization": {"stage": 3}}),
+    "trainer-ddp": ("factory", {}),
+    "trainer-fsdp2": ("instance", {"fsdp": True, "fsdp_config": {"version": 2}}),
+    "trainer-fsdp1": ("factory", {"fsdp": True, "fsdp_config": {"version": 1, "sync_module_states": False}}),
+    "trainer-zero2": ("factory", {"deepspeed": {**AUTO, "zero_optimization": {"stage": 2}}}),
+    "trainer-zero3": ("instance", {"deepspeed": {**AUTO, "zero_optimization": {"stage": 3}}}),
 }
 INT8 = replace(ZERO["zero2-fp32"], params=OPTIONS | {"state_dtype": "int8"})
 RESUMED = {
@@ -229,7 +235,12 @@ def under_hosts(folder):
         cases[f"resumed-{name}"] = partial(resumed, case, f"{folder}/{name}", given)
     results = hosts.each(cases)
     hosts.pretend_gpus()
-    return results | hosts.each(copy.deepcopy(TRAINERS))
+    return results | hosts.each(
+        {
+            name: partial(trained_and_resumed, f"{folder}/{name}", how, **args)
+            for name, (how, args) in TRAINERS.items()
+        }
+    )
 
 
 @pytest.fixture(scope="module")
@@ -250,7 +261,7 @@ def test_zero_gives_one_process_and_each_matrix_one_owner(two_ranks, name):
 
 
 @pytest.mark.parametrize("name", [name for name, case in ZERO.items() if case.precision == "bf16"])
-def test_each_16_bit_wrapper_is_as_close_as_its_gradients(two_ranks, name):
+def test_each_16_bit_wrapper_gives_one_process_with_master_weights(two_ranks, name):
     model = Network().bfloat16().float()
     optimizer = SPSMuon(model, **OPTIONS)
 
@@ -262,14 +273,8 @@ def test_each_16_bit_wrapper_is_as_close_as_its_gradients(two_ranks, name):
                 model, {n: p.bfloat16() for n, p in model.named_parameters()}, ids
             )
 
-    for step in range(STEPS):
-        for rank in range(2):
-            optimizer.backward(loss_of(Rounded(), step, rank, 2) / 2)
-        optimizer.step()
-        optimizer.zero_grad()
-    assert_close(
-        hosts.result(two_ranks, name), {"weights": model.state_dict(), "stats": stats(optimizer)}, 0.05
-    )
+    train(Rounded(), optimizer)
+    assert_close(hosts.result(two_ranks, name), {"weights": model.state_dict(), "stats": stats(optimizer)})
 
 
 @pytest.mark.parametrize("name", ["zero1", "zero3-fp32"])
@@ -307,10 +312,12 @@ def test_a_universal_checkpoint_goes_on_with_another_number_of_ranks(two_ranks, 
 
 
 @pytest.mark.parametrize("name", TRAINERS)
-def test_the_trainer_and_its_teacher(two_ranks, name):
+def test_the_trainer_with_a_teacher_gives_one_process_and_resumes(two_ranks, name):
     network = language.model()
     groups = hosts.decay_groups(network, 0.1)
     expected = language.plain_loop(
         network, language.teacher(), groups=groups, rule=SPSMuon, model=network, eps=1e-3
     )
-    language.assert_same_run(hosts.result(two_ranks, name), expected, 1e-3)
+    run = hosts.result(two_ranks, name)
+    language.assert_same_run(run["unbroken"], expected, 1e-3)
+    language.assert_identical(run, run["unbroken"])
