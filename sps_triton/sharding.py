@@ -153,7 +153,8 @@ def place(parameter: Any, ranks: Ranks) -> Place:
 @cache
 def _together(members: tuple[int, ...], like: Ranks) -> Ranks:
     backend = dist.get_backend(like.group)
-    return Ranks.of(dist.new_group(list(members), backend=backend, use_local_synchronization=True))
+    group: Any = dist.new_group(list(members), backend=backend, use_local_synchronization=True)
+    return Ranks.of(group)
 
 
 def all_whole(tensors: list[Tensor]) -> bool:

@@ -115,7 +115,7 @@ def test_only_what_a_change_outdates_is_run_again_and_the_table_says_so(compare,
     made.clear()
     assert record.OLDER not in report.table(compare(task)) and not made
 
-    monkeypatch.setattr(quality, "PACKAGE", tmp_path)
+    monkeypatch.setitem(quality.store.ARITHMETIC, "ours", [__file__])
     assert record.OLDER in report.table(rows)
     assert record.OLDER not in report.table(compare(task)) and made == ["SPSAdam"] * 3
     (tmp_path / "texts" / "code").write_text("other text")

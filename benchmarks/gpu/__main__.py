@@ -33,6 +33,7 @@ STAGES = {
     "hosts": Stage(["benchmarks.gpu.checks", "hosts"]),
     "timings": Stage(["benchmarks.speed"], ["--workloads", "specks", "--dtypes", "bfloat16"]),
     "host-timings": Stage(["benchmarks.speed.hosts"], ["--model", "tiny", "--stages", "2"]),
+    "muon-timings": Stage(["benchmarks.speed.muon"], []),
     "peers": Stage(["benchmarks.speed", "--peers"], ["--workloads", "specks"]),
 }
 

@@ -12,9 +12,10 @@ from ..speed.record import provenance
 from . import ROOT
 from .journal import Journal
 
+MUON = ["tests/matrices/test_polar.py", "tests/matrices/test_optimizer.py"]
 ROUNDING = ["tests/kernels/test_rounding.py", "tests/kernels/test_packing.py"]
 STAGES = {
-    "tests": ["tests/gpu/test_card.py", "tests/backends", "tests/rules", "tests/optim", *ROUNDING],
+    "tests": ["tests/gpu/test_card.py", "tests/backends", "tests/rules", "tests/optim", *ROUNDING, *MUON],
     "hosts": ["tests/gpu/test_hosts.py", "tests/gpu/test_ranks.py"],
 }
 # A rehearsal only interprets the kernels, so it also compiles them for a card with its own Triton.

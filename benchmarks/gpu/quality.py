@@ -8,22 +8,23 @@ import tempfile
 import traceback
 from collections.abc import Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from multiprocessing import get_context
 from pathlib import Path
 
 import torch
 
-from ..quality import models, muon
+from ..quality import models, muon, store
 from ..quality.sweep import best_rate
 from ..source import fingerprint
-from ..speed.record import PACKAGE, provenance
+from ..speed.record import provenance
 from . import PACK, RESULTS, training
 from .journal import Journal, Row
-from .tasks import STAGES, Task
-from .training import ADAMW, Run
+from .tasks import MUON_STAGES, STAGES, Task
+from .training import ADAMW, MUON, Run
 
-OURS = "SPSAdam"
+OURS, OUR_MUON = "SPSAdam", "SPSMuon"
+HALF = ", in half the steps"
 MULTIPLIERS = (1.0, 2.0, 0.5)
 # One run's Python leaves the card idle for up to half of a step. More runs at once would only add to what
 # a cut loses.
@@ -31,9 +32,10 @@ WORKERS = 2
 
 
 def sources() -> dict[str, str]:
-    """The source that decides each optimizer's runs. AdamW's outlast a change to the package."""
+    """The source that decides each optimizer's runs."""
     run = [module.__file__ for module in (training, models, muon)]
-    return {ADAMW: fingerprint(*run), OURS: fingerprint(PACKAGE, *run)}
+    kinds = {ADAMW: "peers", MUON: "peers", OURS: "ours", OUR_MUON: "muon"}
+    return {name: fingerprint(*run, *store.ARITHMETIC[kind]) for name, kind in kinds.items()}
 
 
 class Runs:
@@ -71,14 +73,23 @@ class Runs:
         for future in futures:
             future.result()
 
-    def compare(self, name: str, task: Task) -> None:
+    def _sweep(self, name: str, peer: Run, beside: Sequence[Run]) -> None:
         def loss_at(rate: float) -> float:
-            self.make(name, [run := Run(task, ADAMW, rate)])
+            self.make(name, [run := replace(peer, lr=rate)])
             return self._stored(run)["validation_loss"]
 
-        first, *others = (Run(task, OURS, lr) for lr in MULTIPLIERS)
-        self.make(name, [first, *(Run(task, ADAMW, factor * task.rate) for factor in MULTIPLIERS), *others])
-        best_rate(loss_at, task.rate)
+        self.make(
+            name, [*beside[:1], *(replace(peer, lr=factor * peer.lr) for factor in MULTIPLIERS), *beside[1:]]
+        )
+        best_rate(loss_at, peer.lr)
+
+    def compare(self, name: str, task: Task) -> None:
+        self._sweep(name, Run(task, ADAMW, task.rate), [Run(task, OURS, lr) for lr in MULTIPLIERS])
+
+    def compare_muon(self, name: str, task: Task) -> None:
+        if not task.base:
+            self.make(name + HALF, [Run(replace(task, steps=task.steps // 2), OUR_MUON, 1.0)])
+        self._sweep(name, Run(task, MUON, task.rate * (2 if task.base else 8)), [Run(task, OUR_MUON, 1.0)])
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -98,9 +109,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         for text in texts:
             Path(folder, text.stem).write_bytes(bz2.decompress(text.read_bytes()))
         runs = Runs(journal, pool, Path(folder), torch.device("cpu" if options.toy else "cuda"))
+        compare = runs.compare_muon if options.stage in MUON_STAGES else runs.compare
         for name, task in STAGES[options.stage].items():
             try:
-                runs.compare(name, task.toy() if options.toy else task)
+                compare(name, task.toy() if options.toy else task)
             except Exception:  # time on a card is scarce, so the other tasks go on
                 traceback.print_exc()
                 journal.add({"name": name, **runs.machine, "error": traceback.format_exc()})

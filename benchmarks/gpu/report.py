@@ -11,8 +11,8 @@ from ..source import fingerprint
 from ..speed.record import OLDER, PACKAGE
 from . import RESULTS, ROOT, checks, tasks
 from .journal import Row, read
-from .quality import MULTIPLIERS, OURS, sources
-from .training import ADAMW
+from .quality import HALF, MULTIPLIERS, OUR_MUON, OURS, sources
+from .training import ADAMW, MUON
 
 
 def outcomes(stage: str, rows: list[Row]) -> Iterator[str]:
@@ -23,43 +23,62 @@ def outcomes(stage: str, rows: list[Row]) -> Iterator[str]:
     yield from (f"- failed: {row['test']}" for row in rows if row.get("outcome") == "failed")
 
 
-def _line(rows: list[Row], current: dict[str, str]) -> list[str]:
-    """Of the task and text that were run last, and for each optimizer of one source: this, or its last."""
-    last = rows[-1]
-    rows = [row for row in rows if (row["task"], row["texts"]) == (last["task"], last["texts"])]
+def _losses(rows: list[Row], current: dict[str, str]) -> tuple[dict[str, dict[float, float]], set[str]]:
+    """Of the task and text that were run last, by optimizer and rate, and the optimizers that are outdated.
+
+    Each optimizer's are of one source: this, or its last.
+    """
+    rows = [row for row in rows if (row["task"], row["texts"]) == (rows[-1]["task"], rows[-1]["texts"])]
     present = {row["optimizer"]: row["source"] for row in rows if row["source"] == current[row["optimizer"]]}
     shown = {row["optimizer"]: row["source"] for row in rows} | present
     losses: dict[str, dict[float, float]] = defaultdict(dict)
     for row in rows:
         if row["source"] == shown[row["optimizer"]]:
             losses[row["optimizer"]][row["lr"]] = row["validation_loss"]
-    adamw, ours = losses[ADAMW], losses[OURS]
-    rate = min(adamw, key=adamw.__getitem__, default=math.nan)
-    best = adamw.get(rate, math.inf)
+    return losses, shown.keys() - present.keys()
 
-    def cell(loss: float) -> str:
-        if math.isinf(loss):
-            return "diverged"
-        return number(loss) if math.isinf(best) else f"{number(loss)} ({percent(loss / best - 1)})"
 
-    swept = f"{rate:g}" + ("" if {rate / 2, rate * 2} <= adamw.keys() else ", sweep unfinished")
-    return [
-        last["name"] + (OLDER if shown != present else ""),
-        last["hardware"],
-        *((swept, number(best)) if adamw else ("", "")),
-        *(cell(ours[lr]) if lr in ours else "" for lr in sorted(MULTIPLIERS)),
-    ]
+def _swept(losses: dict[float, float]) -> tuple[str, float]:
+    """The best rate, and its loss."""
+    if not losses:
+        return "", math.nan
+    rate = min(losses, key=losses.__getitem__)
+    return f"{rate:g}" + ("" if {rate / 2, rate * 2} <= losses.keys() else ", sweep unfinished"), losses[rate]
+
+
+def _cell(loss: float, best: float = math.nan) -> str:
+    if not math.isfinite(loss):
+        return "diverged" if math.isinf(loss) else ""
+    return f"{number(loss)} ({percent(loss / best - 1)})" if math.isfinite(best) else number(loss)
 
 
 def table(rows: list[Row]) -> str:
-    """Validation losses, and ours against AdamW's best."""
+    """Validation losses, each against AdamW's best: `SPSAdam`'s, and then those with Muon's direction."""
     by_name, current = defaultdict(list), sources()
     for row in rows:
         if "validation_loss" in row:
             by_name[row["name"]].append(row)
-    ours = [f"{OURS}, lr {lr:g}" for lr in sorted(MULTIPLIERS)]
-    header = ["task", "hardware", "AdamW's best rate", ADAMW, *ours]
-    return markdown(header, [_line(each, current) for each in by_name.values()])
+    adam, muon = [], []
+    for name in [name for name in by_name if not name.endswith(HALF)]:
+        (losses, older), (halved, half_older) = (
+            _losses(by_name[each], current) for each in (name, name + HALF)
+        )
+        (rate, best), (muon_rate, muon_best) = _swept(losses[ADAMW]), _swept(losses[MUON])
+        if losses[ADAMW] or losses[OURS]:
+            ours = (_cell(losses[OURS].get(lr, math.nan), best) for lr in sorted(MULTIPLIERS))
+            adam.append([name + OLDER * bool(older & {ADAMW, OURS}), rate, _cell(best), *ours])
+        if losses[MUON] or losses[OUR_MUON]:
+            ours = (_cell(each[OUR_MUON].get(1.0, math.nan), best) for each in (losses, halved))
+            title = name + OLDER * bool((older | half_older) - {OURS})
+            muon.append([title, muon_rate, _cell(muon_best, best), *ours])
+    multiples = (f"{OURS}, lr {lr:g}" for lr in sorted(MULTIPLIERS))
+    return "\n\n".join(
+        [
+            ", ".join(sorted({row["hardware"] for row in rows})),
+            markdown(["task", "AdamW's best rate", ADAMW, *multiples], adam),
+            markdown(["task", "Muon's best rate", MUON, OUR_MUON, OUR_MUON + HALF], muon),
+        ]
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -55,3 +55,6 @@ STAGES = {
     "long": {"2,000 steps with decay": replace(SMALL_BATCH, steps=2000, weight_decay=0.1, warmup_steps=200)},
     "large-batch": {"four times the batch": Task(batch=256, steps=250, warmup_steps=60)},
 }
+# These run SPSMuon and swept Muon. AdamW's runs of the same tasks are the other stages'.
+MUON_STAGES = {f"muon-{stage}": tasks for stage, tasks in STAGES.items()}
+STAGES |= MUON_STAGES

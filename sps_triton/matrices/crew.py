@@ -22,9 +22,10 @@ def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 class Crew:
-    """All `places` are cut over the same ranks, have the same copies, and are on one device."""
+    """All its matrices are cut over the same ranks, have the same copies, and are on one device."""
 
-    def __init__(self, places: Sequence[Place], stacks: Sequence[Stack], dtype: torch.dtype) -> None:
+    def __init__(self, matrices: Sequence[tuple[Place, Stack]], dtype: torch.dtype) -> None:
+        places, stacks = zip(*matrices, strict=True)
         self.cut, self.copies = places[0].cut, places[0].copies
         self.rank, copy, count = self.cut.rank, 0, 1
         for ranks in self.copies:

@@ -57,7 +57,7 @@ class MatrixPlan:
         self._rounds = [
             ([_Leg(transfer, backend, lean) for transfer in transfers], batches)
             for (dtype, *_), members in alike.items()
-            for transfers, batches in Crew(*zip(*members, strict=True), dtype).rounds
+            for transfers, batches in Crew(members, dtype).rounds
         ]
         self._legs = [leg for legs, _ in self._rounds for leg in legs]
         self._origins: list[Tensor] = []

@@ -73,7 +73,7 @@ def _gate_and_value(fused: Stack, following: Stack) -> Stack:
 
 
 def roles(model: Module, has_head: bool = True) -> dict[Tensor, Role]:
-    """Of all its parameters but the vectors. A pipeline's stage does not end in a head, unless it is the last."""
+    """Of all its parameters but the vectors. Of a pipeline's stages, only the last ends in a head."""
     found: dict[Tensor, Role] = {}
     others: set[Tensor] = set()  # a weight that is tied to one of these is one too
     previous: tuple[Tensor, Stack] | None = None

@@ -50,7 +50,8 @@ class SPSMuon(PolyakOptimizer):
         **options: Unpack[Options],
     ) -> None:
         if isinstance(params, Module):
-            params, model = params.parameters(), params
+            model = params
+            params = model.parameters()
         if not isinstance(model, Module | None):
             raise TypeError(
                 f"model= takes the torch.nn.Module that is trained, not a {type(model).__name__}."
@@ -157,7 +158,7 @@ class SPSMuon(PolyakOptimizer):
     def _prepare_plan(self, ranks: Ranks) -> None:
         """All ranks must plan together, so nothing that can happen on one alone may bring it about."""
         alone = self.sole_holder or self.steps_unevenly
-        basis = [alone, ranks.group, ranks.size > 1]
+        basis: list[object] = [alone, ranks.group, ranks.size > 1]
         for group in self.param_groups if self._host_places is None else ():
             basis += group["muon"], *filter(trains, group["params"])
         same = len(basis) == len(self._planned) and all(map(is_, basis, self._planned))

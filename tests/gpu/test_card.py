@@ -5,7 +5,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from sps_triton import SPS, SPSAdam, stats
+from sps_triton import SPS, SPSAdam, SPSMuon, stats
+from sps_triton.matrices.schedule import BUCKET
 from sps_triton.sharding import Ranks
 from tests.problems import (
     assert_follows,
@@ -62,6 +63,23 @@ def test_no_step_waits_for_the_card(backend):
 
 
 @pytest.mark.parametrize("state_dtype", [None, torch.int8])
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_muon_neither_waits_for_the_card_nor_needs_more_than_a_few_buckets():
+    model = nn.Sequential(*(nn.Linear(2048, 2048, device="cuda") for _ in range(128)))
+    optimizer, loss = SPSMuon(model), torch.ones((), device="cuda")
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    needed = torch.cuda.memory_allocated() + 4 * 129 * 2048 * 2050
+    optimizer.step(loss=loss)
+    torch.cuda.reset_peak_memory_stats()
+    try:
+        torch.cuda.set_sync_debug_mode("error")
+        optimizer.step(loss=loss)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.cuda.max_memory_allocated() - needed < 10 * 2 * BUCKET
+
+
 def test_a_captured_training_step_replays_as_the_plain_loop(rule, state_dtype):
     data = batches(6, device="cuda")
     rates = [1.0, 0.9, 0.8, 0.7, 0.6, 0.5]

@@ -16,11 +16,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from sps_triton import SPSAdam, Teacher, stats
+from sps_triton import SPSAdam, SPSMuon, Teacher, stats
 from tests import language
 from tests.hosts import hosts
 from tests.hosts.deepspeed.runs import import_deepspeed, weights_of
 from tests.launch import on_ranks
+from tests.matrices import problem
 
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
@@ -150,6 +151,36 @@ def zero(stage, precision, offload):
     return {**unbroken, "resumed": finish(engine)}
 
 
+def muon(host, offload=False):
+    """On a network whose matrices are so small that they are orthogonalised in fp32."""
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    model, share = problem.Network().to(DEVICE), (dist.get_rank(), dist.get_world_size())
+    torch.backends.cudnn.allow_tf32 = False
+    if isinstance(host, int):
+        optimizer = {"type": "SPSMuon", "params": dict(problem.OPTIONS)}
+        config = {
+            "train_batch_size": share[1],
+            "optimizer": optimizer,
+            "zero_optimization": zero_config(host, offload),
+        }
+        engine = import_deepspeed().initialize(
+            model=model, model_parameters=model.parameters(), config=config
+        )[0]
+        for step in range(problem.STEPS):
+            engine.backward(problem.loss_of(engine, step, *share, device=DEVICE))
+            engine.step()
+        return {"weights": {name: w.cpu() for name, w in weights_of(engine).items()}, "stats": stats(engine)}
+    if host == "fsdp2":
+        wrapped = fully_shard(model, mesh=DeviceMesh.from_group(dist.group.WORLD, DEVICE))
+    else:
+        wrapped = nn.parallel.DistributedDataParallel(model)
+    problem.train(wrapped, optimizer := SPSMuon(model, **problem.OPTIONS), range(problem.STEPS), *share)
+    weights = {name: getattr(p, "_local_tensor", p).detach().cpu() for name, p in model.named_parameters()}
+    return {"weights": weights, "stats": stats(optimizer)}
+
+
 def trainer(args):
     if not CUDA:
         hosts.pretend_gpus()
@@ -172,6 +203,8 @@ ZERO = {
 }
 FSDP2 = {f"fsdp2-{precision}": partial(fsdp2, precision) for precision in ("fp32", "bf16")}
 LOOPS = {"ddp-fp32": ddp, **ZERO, **FSDP2}
+MUON = {f"muon-{host}": partial(muon, host) for host in ("ddp", "fsdp2", 1, 2, 3)}
+MUON |= {f"muon-{stage}-offload": partial(muon, stage, offload=True) for stage in (2, 3)}
 TRAINERS = {
     "trainer-fsdp2": partial(trainer, {"fsdp": True, "fsdp_config": {"version": 2}}),
     **{f"trainer-zero{stage}": partial(trainer_over_zero, stage) for stage in (2, 3)},
@@ -189,7 +222,7 @@ def run_cases(folder):
     import_deepspeed().init_distributed(dist.get_backend())
     gc.freeze()  # DeepSpeed collects garbage for each memory report
     faulthandler.enable()
-    for name, case in (LOOPS | TRAINERS if alone else LOOPS).items():
+    for name, case in (LOOPS | MUON | (TRAINERS if alone else {})).items():
         faulthandler.dump_traceback_later(90, exit=True)
         try:
             result = case()
@@ -242,6 +275,15 @@ def test_a_host_gives_the_weights_of_one_process(results, ranks, name):
         assert (run["stats"]["step"], run["stats"]["skipped"]) == (STEPS, precision == "fp16")
         for key in ("loss", "grad_norm", "step_size"):
             assert run["stats"][key] == pytest.approx(expected["stats"][key], rel=tolerance), key
+
+
+@pytest.mark.parametrize("name", MUON)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_muon_gives_the_weights_of_one_process_on_the_cpu(results, ranks, name):
+    run, *_ = runs = results(name, ranks)
+    if "fsdp2" in name:
+        run["weights"] = {key: torch.cat([each["weights"][key] for each in runs]) for key in run["weights"]}
+    problem.assert_close(run, problem.one_process())
 
 
 @pytest.mark.parametrize("name", ZERO)

@@ -41,9 +41,9 @@ class Network(nn.Module):
         return self.head(torch.cat([x, self.narrow(x)], 1))
 
 
-def loss_of(model, step, rank=0, ranks=1):
+def loss_of(model, step, rank=0, ranks=1, device=None):
     ids = torch.randint(11, (ROWS, 4), generator=torch.Generator().manual_seed(step)).chunk(ranks)[rank]
-    ids = ids.to(next(model.parameters()).device)
+    ids = ids.to(device or next(model.parameters()).device)
     return nn.functional.cross_entropy(model(ids).float(), ids[:, 0])
 
 
