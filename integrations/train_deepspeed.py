@@ -30,6 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     default_config = Path(__file__).parent / "deepspeed" / "zero2.json"
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's language reference)")
     parser.add_argument("--config", type=Path, default=default_config, help="a DeepSpeed config")
+    parser.add_argument("--optimizer", help="in place of the config's type, such as SPSMuon")
     parser.add_argument("--steps", type=int, default=600, help="optimizer steps (default: %(default)s)")
     parser.add_argument("--output", type=Path, default=requeue.job_folder(), help="save and resume here")
     parser.add_argument("--save-every", type=int, default=200, help="steps (default: %(default)s)")
@@ -129,6 +130,8 @@ def sample(engine: Any, corpus: Corpus, length: int = 240) -> str:
 def main() -> None:
     arguments = parse_arguments()
     config = read_config(arguments.config, arguments.steps)
+    if arguments.optimizer:
+        config.setdefault("optimizer", {})["type"] = arguments.optimizer
     corpus = Corpus(read(arguments.text) if arguments.text else "\n".join(topics.values()))
 
     # On CPUs DeepSpeed would first spend minutes on compiling a shared-memory all-reduce.

@@ -2,25 +2,32 @@
 
 from benchmarks.quality import ours
 from benchmarks.quality.rungs import rungs
-from benchmarks.quality.runs import Runs, label_of, parse, relative
+from benchmarks.quality.runs import Case, Runs, label_of, parse, relative
 from benchmarks.quality.tables import markdown, number, percent
 
-HEADER = ["layers × width", "steps × tokens", "AdamW, swept", "`SPSAdam`", "Muon, swept", "`SPSMuon`"]
+HEADER = ["layers × width", "steps × tokens", "AdamW, swept", "`SPSAdam`"]
+MUON_HEADER = ["Muon, swept", "`SPSMuon`", "in half the steps", "their time over AdamW's"]
+# On the others, a sweep of Muon takes a CPU too long.
+MUON_RUNGS = 4
+
+
+def with_muon(runs: Runs, case: Case, half: Case) -> list[str]:
+    losses = [
+        runs.swept_muon(case),
+        *(runs.ours(each, "SPSMuon", ours.MUON, "muon") for each in (case, half)),
+    ]
+    gaps = [percent(relative(loss, runs.swept(case))) for loss in losses]
+    adamw = runs.seconds[case.name, label_of("AdamW", runs.best_rate(case))]
+    return [*gaps, f"{runs.seconds[half.name, 'SPSMuon'] / adamw:.2f}"]
 
 
 def main() -> None:
     runs = Runs("ladder", parse(__doc__), "rungs")
-    print(markdown([*HEADER, "in half the steps", "their time over AdamW's"], []))
-    for names, case, half in rungs(runs):
-        swept = runs.swept(case)
-        losses = [runs.ours(case, "default", ours.polyak()), runs.swept_muon(case)]
-        losses += [runs.ours(each, "SPSMuon", ours.MUON, "muon") for each in (case, half)]
-        time = (
-            runs.seconds[half.name, "SPSMuon"]
-            / runs.seconds[case.name, label_of("AdamW", runs.best_rate(case))]
-        )
-        row = [*names, number(swept), *(percent(relative(loss, swept)) for loss in losses), f"{time:.2f}"]
-        print(f"| {' | '.join(row)} |", flush=True)
+    print(markdown(HEADER + MUON_HEADER, []))
+    for place, (names, case, half) in enumerate(rungs(runs)):
+        swept, own = runs.swept(case), runs.ours(case, "default", ours.polyak())
+        muon = with_muon(runs, case, half) if place < MUON_RUNGS else [""] * len(MUON_HEADER)
+        print(f"| {' | '.join([*names, number(swept), percent(relative(own, swept)), *muon])} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,8 @@ QUORUM = 2 / 3
 ADAPTER = 0.4
 # A tensor of three dimensions is a convolution if the last is this short, and otherwise a stack of experts.
 KERNEL = 7
+# A convolution is wider by this power of its taps: halfway between ignoring them and counting all as inputs.
+TAPS = 0.25
 
 _CHUNK = 1 << 20
 
@@ -89,10 +91,11 @@ def _terms(part: Part, second: float, fourth: float) -> _Totals:
         drawn = constant or any(is_from(*distribution) for distribution in DISTRIBUTIONS)
         terms = _Totals(size, matrices=1, drawn=drawn, zero=second == 0)
     # The side of a square as large as the two longest dimensions: a host may cut either without saying which.
-    side = math.sqrt(size / math.prod(sorted(shape)[:-2]))
+    rest = math.prod(sorted(shape)[:-2])
+    side = math.sqrt(size / rest)
     # With this weight neither a router's narrow matrix nor a large embedding moves the mean far.
     weight = math.sqrt(side)
     # Expert parallelism regroups stacks, and must not change the step.
     if len(shape) < 2 or (len(shape) == 3 and shape[-1] > KERNEL):
         return terms._replace(other_weight=weight, other_log_side=weight * math.log(side))
-    return terms._replace(weight=weight, log_side=weight * math.log(side))
+    return terms._replace(weight=weight, log_side=weight * math.log(side * rest**TAPS))

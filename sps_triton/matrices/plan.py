@@ -83,7 +83,7 @@ class MatrixPlan:
     def _orthogonalise(self, values: Tensor, stack: Stack) -> None:
         depth, rows, columns, turns = stack
         runs = values.view(-1, turns, depth, rows * columns // turns).transpose(1, 2)
-        batch = runs.reshape(-1, rows, columns)  # a copy, if the matrices take turns
+        batch = runs.contiguous().view(-1, rows, columns)  # a copy, if the matrices take turns
         with torch.autocast(batch.device.type, enabled=False):
             polar.orthogonalise(batch, muon.ELEMENT * math.sqrt(max(rows, columns)), self._backend)
         if turns > 1:

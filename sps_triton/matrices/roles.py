@@ -13,7 +13,7 @@ from ..sharding import whole_shape
 _TABLE = re.compile("embed|norm", re.IGNORECASE)
 _EXPERTS = re.compile("expert|moe", re.IGNORECASE)
 _ADAPTER = re.compile("lora|adapter", re.IGNORECASE)
-_HEAD = re.compile(r"(^|[._])(heads?|classifier|score|logits|embed_out)\.")
+_HEAD = re.compile(r"(^|[._])(heads?|classifier|score|logits|embed_out|tied_modules)\.")
 _QKV = re.compile(r"(qkv(_proj)?|c_attn|W_pack|query_key_value)\.weight$|in_proj_weight$")
 
 

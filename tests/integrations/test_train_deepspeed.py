@@ -16,7 +16,7 @@ from tests.hosts.deepspeed.rounds import launch
 from tests.launch import ROOT
 
 SCRIPT = ROOT / "integrations/train_deepspeed.py"
-RULES = ("SPS", "SPSIMA", "SPSAdam")
+RULES = ("SPS", "SPSIMA", "SPSAdam", "SPSMuon")
 TEXT = "Zoë écrit à Søren.\nIl répond « très bien ».\n" * 40
 
 
@@ -40,16 +40,15 @@ def from_the_validation_loss(output):
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("train")
     config = json.loads((SCRIPT.parent / "deepspeed/zero2.json").read_text())
-    for rule in RULES:
-        optimizer = {"type": rule, "params": {"warmup_steps": 5}}
-        small = {**config, "optimizer": optimizer, "train_micro_batch_size_per_gpu": 4}
-        (folder / rule).write_text(json.dumps(small), encoding="utf-8-sig")
+    optimizer = {"type": "SPS", "params": {"warmup_steps": 5}}
+    small = {**config, "optimizer": optimizer, "train_micro_batch_size_per_gpu": 4}
+    (folder / "config").write_text(json.dumps(small), encoding="utf-8-sig")
     (folder / "clean").write_text(TEXT, encoding="utf-8")
     (folder / "windows").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
     (folder / "latin").write_text(TEXT, encoding="latin-1")
     (folder / "short").write_text("Too short.")
     run = folder / "run"
-    commands = {rule: ["--config", folder / rule, "--steps", 100] for rule in RULES}
+    commands = {rule: ["--config", folder / "config", "--optimizer", rule, "--steps", 100] for rule in RULES}
     commands["saved"] = ["--text", folder / "clean", "--steps", 4, "--output", run, "--save-every", 2]
     rounds = [(2, {name: (output_of, *command)}) for name, command in commands.items()]
     rounds.append((1, {"rewind": (type(run).write_text, run / "latest", "global_step2")}))

@@ -80,7 +80,11 @@ def test_convolutions_and_torchs_attention():
 @pytest.mark.parametrize(
     ("make", "name", "parts"),
     [
-        (lambda: language.model("gpt2"), "transformer.h.0.attn.c_attn.weight", lambda w: w.chunk(3, 1)),
+        (
+            lambda: t.GPT2LMHeadModel(t.GPT2Config(**SIZES)),
+            "transformer.h.0.attn.c_attn.weight",
+            lambda w: w.chunk(3, 1),
+        ),
         (
             lambda: t.GPTNeoXForCausalLM(t.GPTNeoXConfig(**SIZES)),
             "gpt_neox.layers.0.attention.query_key_value.weight",

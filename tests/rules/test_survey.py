@@ -137,3 +137,12 @@ def test_a_resumed_run_stays_fresh_unless_told_otherwise(told):
     give_gradients(model.parameters())
     resumed.step(loss=2.0)
     assert stats(resumed)["fresh"] is (told is None)
+
+
+def test_a_convolution_is_wider_by_the_fourth_root_of_its_taps():
+    def width(layer):
+        ranks = sharding.Ranks()
+        return survey(sharding.parts(layer.weight, ranks, False), ranks, torch.device("cpu")).width
+
+    assert width(nn.Conv2d(16, 64, 1)) == pytest.approx(32)
+    assert width(nn.Conv2d(16, 64, 3)) == pytest.approx(32 * 3**0.5)

@@ -11,7 +11,7 @@ from ..registry import Original
 from . import config, modes
 from .binding import Binding
 from .host import ENGINE, HOST, SETTINGS, Engine, nothing
-from .matrices import Matrices, set_apart
+from .matrices import Matrices, ends_in_a_head, set_apart
 from .topology import Topology
 
 # A key that the Trainer's adapter adds to the config: no scheduler knows the optimizer's groups yet.
@@ -60,12 +60,10 @@ def _configure_optimizer(
         optimizer = named(groups, **config.optimizer_options(given["optimizer"].get("params")))
     elif optimizer is not None and engine.has_moe_layers and given.get(MAY_REGROUP):
         _set_experts_apart(optimizer.param_groups)
-    module: Any = engine.module
-    optimizer.trains_in(
-        module, has_head=not engine.pipeline_parallelism or module.stage_id + 1 == module.num_stages
-    )
-    if isinstance(optimizer, SPSMuon) and (client_optimizer is None or given.get(MAY_REGROUP)):
-        set_apart(optimizer)
+    if isinstance(optimizer, SPSMuon):
+        optimizer.trains_in(engine.module, ends_in_a_head(engine))
+        if client_optimizer is None or given.get(MAY_REGROUP):
+            set_apart(optimizer)
     topology = Topology(engine, optimizer)
     matrices = Matrices(engine, optimizer, topology) if isinstance(optimizer, SPSMuon) else None
 

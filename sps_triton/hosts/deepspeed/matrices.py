@@ -16,6 +16,14 @@ from .topology import Topology
 _INSTEAD = 'use ZeRO alone, or put it in a group with "muon": False'
 
 
+def ends_in_a_head(engine: Engine) -> bool:
+    """A pipeline's last stage does, unless its head is tied to the first one's embedding."""
+    module: Any = engine.module
+    return not engine.pipeline_parallelism or (
+        module.stage_id + 1 == module.num_stages and not module.tied_modules
+    )
+
+
 def set_apart(optimizer: SPSMuon) -> None:
     """A flat master tensor can do without a second moment only if all of its group are matrices."""
     groups = []
@@ -23,9 +31,8 @@ def set_apart(optimizer: SPSMuon) -> None:
         group.pop("param_names", None)
         for is_matrix in (True, False):
             members = [p for p in group["params"] if bool(optimizer.stack_of(p, group)) == is_matrix]
-            named = {"name": f"{group['name']} matrices"} if is_matrix and "name" in group else {}
             if any(p.requires_grad for p in members):
-                groups.append({**group, "params": members, **named})
+                groups.append({**group, "params": members})
     optimizer.param_groups[:] = groups
 
 

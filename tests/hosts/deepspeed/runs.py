@@ -178,6 +178,7 @@ def one_process(case, steps=None, model=None, groups=two_groups, schedule=None, 
     dtype = HALF.get(case.precision, torch.float32)
     model.to(dtype).float()
     optimizer = case.optimizer(groups(model), process_group="local")
+    optimizer.trains_in(model)
     scheduler = schedule and schedule(optimizer)
     for step in range(case.steps) if steps is None else steps:
         inputs, labels = batch(step)

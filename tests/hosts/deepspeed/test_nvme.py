@@ -114,7 +114,8 @@ def refusals():
     case = CASES["optimizer"]
     foreign = error_of(built(replace(case, rule="SPSIMA", params={})).load_checkpoint, "optimizer")
     renamed = error_of(built(case, first_id=50).load_checkpoint, "optimizer")
-    return foreign, renamed, error_of(built, replace(case, params=PACKED))
+    muon = error_of(built, replace(case, rule="SPSMuon", params={}))
+    return foreign, renamed, error_of(built, replace(case, params=PACKED)), muon
 
 
 @pytest.fixture(scope="module")
@@ -155,6 +156,6 @@ def test_a_live_teacher_gives_its_target(results):
 
 
 def test_a_checkpoint_that_cannot_be_resumed_and_narrow_state_are_refused(results):
-    foreign, renamed, narrow = results["refusals"][0]
+    foreign, renamed, narrow, muon = results["refusals"][0]
     assert "saved by SPSAdam" in foreign and "lacks this engine's swap files" in renamed
-    assert "remove state_dtype" in narrow
+    assert "remove state_dtype" in narrow and "offloaded to NVMe" in muon

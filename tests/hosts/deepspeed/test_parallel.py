@@ -1,5 +1,6 @@
 """Pipeline, tensor and expert parallelism, each beside data parallelism, on four ranks."""
 
+from dataclasses import replace
 from itertools import chain
 
 import pytest
@@ -32,7 +33,10 @@ from tests.hosts.deepspeed.runs import (
     two_groups,
 )
 
+# With a smaller eps, Adam gives whole steps to gradients that are nothing but rounding.
+MUON = Case(1, "SPSMuon", params={"eps": 1e-3, "fresh": False})
 PIPELINES = {
+    "muon": MUON,
     "zero0": Case(0),
     "zero1": Case(1, "SPSIMA"),
     "zero0-bf16": Case(0, precision="bf16"),
@@ -271,12 +275,14 @@ def results():
     tensors |= {("whole", name): (whole_megatron, case) for name, case in TENSORS.items()}
     tensors["compact tensors"] = tensor_parallel, Case(2, precision="bf16", params=COMPACT)
     tensors["resumed", "tensor"] = tensor_parallel, TENSORS["zero2"], "tensor"
+    tensors["muon"] = error_of, tensor_parallel, MUON
     tensors["unmarked"] = (unmarked,)
     experts = {("experts", name): (expert_parallel, case) for name, case in EXPERTS.items()}
     experts["resumed", "experts"] = expert_parallel, EXPERTS["zero2"], "experts"
     for stage in (0, 2, 3):
         case = Case(stage, "SPSIMA", extra=AUTO_EP)
         experts["AutoEP", stage] = automatic, "Mixtral", case
+    experts["AutoEP", "muon"] = automatic, "Mixtral", replace(MUON, stage=2, extra=AUTO_EP)
     experts["both"] = (experts_beside_tensors,)
     auto = {("AutoTP", s): (automatic, "Llama", Case(s, "SPSIMA", extra=AUTO_TP)) for s in (0, 2)}
     auto["multi-query"] = (multi_query,)
@@ -323,6 +329,10 @@ def test_replicas_with_bfloat16_state_are_rounded_alike(results):
     assert distance(ranks[0], results["whole", "BF16_Optimizer"][0]) < TOLERANCE["bf16"]
 
 
+def test_muon_refuses_a_matrix_that_is_cut_by_tensor_parallelism(results):
+    assert all("up.weight, which is cut by tensor parallelism" in error for error in results["muon"])
+
+
 def test_a_shard_that_is_not_marked_as_one_is_refused(results):
     for error in chain.from_iterable(results["unmarked"]):
         assert "down differs between the ranks" in error
@@ -339,7 +349,9 @@ def test_experts_under_tensor_parallelism_are_refused(results):
     assert all("experts under tensor or pipeline parallelism" in error for error in results["both"])
 
 
-@pytest.mark.parametrize("name", [("AutoTP", 0), ("AutoTP", 2), ("AutoEP", 0), ("AutoEP", 2), ("AutoEP", 3)])
+@pytest.mark.parametrize(
+    "name", [("AutoTP", 0), ("AutoTP", 2), ("AutoEP", 0), ("AutoEP", 2), ("AutoEP", 3), ("AutoEP", "muon")]
+)
 def test_a_transformer_that_deepspeed_splits_matches_one_process(results, name):
     ranks, expected = zip(*results[name], strict=True)
     assert_matches(ranks, expected[0])
