@@ -15,18 +15,20 @@ from .record import RESULTS, hardware, save
 from .timing import copy_bandwidth
 from .workloads import REPORTED, WORKLOADS
 
+DTYPES = ["float32", "bfloat16", "float16"]
+
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="by default those of the manual")
-    parser.add_argument("--dtypes", nargs="+", choices=["float32", "bfloat16", "float16"])
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES)
     parser.add_argument("--peers", action="store_true", help="time other packages' optimizers, in fp32")
     parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for the results")
     options = parser.parse_args(argv)
     device, kind = options.device, "peers" if options.peers else "steps"
     workloads = options.workloads or (["gpt2"] if options.peers else REPORTED[device.type])
-    dtypes = options.dtypes or ["float32", "bfloat16"][: 1 if options.peers else 2]
+    dtypes = options.dtypes or DTYPES[: 1 if options.peers else 2 if device.type == "cuda" else 3]
 
     host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     memory = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else host_memory // 2

@@ -31,7 +31,9 @@ class Contender:
         """For each weight."""
         if self.traffic is None:
             return None
-        state = 1 + 1 / BLOCK if self.state_dtype == torch.int8 else (self.state_dtype or dtype).itemsize
+        wide = self.takes_loss and dtype == torch.float16  # our state is fp32 there
+        kept = self.state_dtype or (torch.float32 if wide else dtype)
+        state = 1 + 1 / BLOCK if kept == torch.int8 else kept.itemsize
         return self.traffic[0] * dtype.itemsize + self.traffic[1] * state
 
     def start(self, params: list[Tensor]) -> tuple[Callable[[], None], int]:
@@ -72,7 +74,7 @@ _EIGHT_BITS = _ours(SPSAdam, 4, torch.int8)
 
 def contenders(dtype: torch.dtype) -> dict[str, Contender]:
     """Fused AdamW and ours."""
-    halved = {"SPSAdam, bf16 state": _ours(SPSAdam, 4, torch.bfloat16)} if dtype == torch.float32 else {}
+    halved = {"SPSAdam, bf16 state": _ours(SPSAdam, 4, torch.bfloat16)} if dtype != torch.bfloat16 else {}
     return {
         BASELINE: _BASELINE,
         "AdamW": Contender(_ADAMW, (3, 4)),
