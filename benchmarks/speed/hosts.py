@@ -7,6 +7,7 @@ import socket
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from importlib.util import find_spec
 from itertools import pairwise
@@ -37,6 +38,8 @@ OPTIMIZERS = {BASELINE: None, "SPSAdam": {}, "SPSAdam, 8-bit state": {"state_dty
 ADAMW = {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True, "fused": True}}
 WARM_UP = 3
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# The best run counts, since a CPU may be shared.
+ROUNDS = 1 if DEVICE.type == "cuda" else 4
 
 
 def now() -> float:
@@ -121,8 +124,8 @@ def _start_deepspeed() -> None:
 
 def compare(stage: int | None, size: str, shape: tuple[int, int, int]) -> Iterator[dict[str, Any]]:
     """`shape` is the steps of a run, the rows of a batch and their length."""
-    seconds: dict[str, dict[str, list[float]]] = {}
-    for name, options in OPTIMIZERS.items():
+    seconds: dict[str, dict[str, list[list[float]]]] = defaultdict(lambda: defaultdict(list))
+    for name, options in [*OPTIMIZERS.items()] * ROUNDS:
         model, arguments = _model(size), {"per_device_train_batch_size": shape[1]}
         if stage is not None:
             automatic = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_clipping"), "auto")
@@ -132,16 +135,16 @@ def compare(stage: int | None, size: str, shape: tuple[int, int, int]) -> Iterat
         optimizer = None if options is None else SPSAdam(model.parameters(), **options)
         clock = run_trainer(model, torch.randint(256, shape).flatten(0, 1), optimizer, **arguments)
         host = "" if stage is None else f", ZeRO-{stage}"
-        seconds.setdefault(f"Trainer{host}", {})[name] = clock.steps()
+        seconds[f"Trainer{host}"][name].append(clock.steps())
         if clock.of_engine:
-            seconds.setdefault(f"engine.step(){host}", {})[name] = clock.of_engine
+            seconds[f"engine.step(){host}"][name].append(clock.of_engine)
         del model, optimizer
         gc.collect()
     for interface, runs in seconds.items():
-        ms = {name: 1e3 * statistics.median(values[WARM_UP:]) for name, values in runs.items()}
+        ms = {name: 1e3 * min(statistics.median(run[WARM_UP:]) for run in runs[name]) for name in runs}
         print(f"{interface}:", ", ".join(f"{name} {value:.2f} ms" for name, value in ms.items()), flush=True)
         for name in ms:
-            figures = {"ms": ms[name], "speedup": ms[BASELINE] / ms[name], "first_ms": 1e3 * runs[name][0]}
+            figures = {"ms": ms[name], "speedup": ms[BASELINE] / ms[name], "first_ms": 1e3 * runs[name][0][0]}
             yield {"interface": interface, "model": size, "batch": shape[1:], "optimizer": name, **figures}
 
 
@@ -150,7 +153,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for the results")
     size, batch = ("200M", (8, 512)) if DEVICE.type == "cuda" else ("14M", (1, 16))
     parser.add_argument("--model", choices=MODELS, default=size)
-    parser.add_argument("--steps", type=int, default=12, help="of each run")
+    parser.add_argument("--steps", type=int, default=12 if ROUNDS == 1 else 8, help="of each run")
     parser.add_argument("--stages", type=int, nargs="*", default=[0, 1, 2, 3] * bool(find_spec("deepspeed")))
     options, rows = parser.parse_args(), []
     gc.freeze()  # the Trainer and DeepSpeed collect garbage as they start

@@ -67,5 +67,5 @@ MISALIGNED = {"misaligned"}
 
 REPORTED = {
     "cuda": ["gpt2", "zero-shard", "misaligned", "odd-1000", "resnet-50", "lora", "llama-1b"],
-    "cpu": ["gpt2", "zero-shard", "odd-1000", "specks"],
+    "cpu": ["gpt2", "zero-shard", "odd-1000"],
 }
