@@ -10,8 +10,8 @@ from ...optim import SPSMuon
 from ...sharding import Place, Ranks
 from .host import Engine
 from .layouts import Flat, Layout
-from .layouts.swapped import Swapped
 from .topology import Topology
+from .values import setting
 
 _INSTEAD = 'use ZeRO alone, or put it in a group with "muon": False'
 
@@ -40,6 +40,11 @@ class Matrices:
     """Made before DeepSpeed's wrapper replaces the parameters in the optimizer's groups."""
 
     def __init__(self, engine: Engine, optimizer: SPSMuon, topology: Topology) -> None:
+        if setting(engine._config._param_dict, "zero_optimization.offload_optimizer.device") == "nvme":
+            raise ValueError(
+                "SPSMuon does not run with the optimizer offloaded to NVMe, which keeps the parts of a round "
+                'of matrices out of memory: offload it to the "cpu", or use SPSAdam.'
+            )
         self._optimizer, self._topology, self._device = optimizer, topology, engine.device
         self._stacks: dict[Tensor, Stack] = {
             p: stack
@@ -55,11 +60,6 @@ class Matrices:
                 raise ValueError(f"SPSMuon cannot orthogonalise {name}, which is {mode}: {_INSTEAD}.")
 
     def bind(self, layout: Layout[Any]) -> None:
-        if isinstance(layout, Swapped):
-            raise ValueError(
-                "SPSMuon does not run with the optimizer offloaded to NVMe, which keeps the parts of a round "
-                'of matrices out of memory: offload it to the "cpu", or use SPSAdam.'
-            )
         held = {master: {p in self._stacks for p in members} for master, members in layout.contents()}
         pure = all(len(kinds) < 2 for kinds in held.values())
         lean = {master: pure and True in kinds for master, kinds in held.items()}

@@ -75,26 +75,25 @@ class Swapped(Stage3):
         wait_for_device()
         return Shards()
 
-    def _reduce_one(self, i: int, settings: Tensor, tracker: Tensor, exact: bool) -> tuple[Shards, Tensor]:
+    def _sub_group(self, i: int) -> Shards:
         gradient: Any = self.masters[i].grad
         if gradient is None:  # this rank's part is all padding
             gradient = torch.zeros_like(self.masters[i])
-        shards = self.shards_of(slice(i, i + 1), [[gradient]])
-        return shards, self._plans[i].reduce(shards, settings, tracker, exact)
+        return self.shards_of(slice(i, i + 1), [[gradient]])
 
     def reduce(self, shards: Shards, settings: Tensor, tracker: Tensor, exact: bool) -> Tensor:
-        self._scalars, partials = (settings, tracker, exact), []
-        for i in range(len(self.masters)):
+        self._scalars, self._exact, partials = (settings, tracker), exact, []
+        for i, plan in enumerate(self._plans):
             with self._in_memory(i, changed=False):
-                partials.append(self._reduce_one(i, *self._scalars)[1])
+                partials.append(plan.reduce(self._sub_group(i), settings, tracker, exact))
         return torch.cat(partials)
 
     def update(self, shards: Shards, settings: Tensor, tracker: Tensor) -> None:
         """Left to `finish`."""
 
     def _update_one(self, step: Original[None], i: int) -> None:
-        shards, _ = self._reduce_one(i, *self._scalars)  # it may lie in other buffers now
-        self._plans[i].update(shards, *self._scalars[:2])
+        self._plans[i].take(shards := self._sub_group(i), self._exact)  # it may lie in other buffers now
+        self._plans[i].update(shards, *self._scalars)
         step(i)  # does nothing, but hooks watch for it
 
     def finish(self, step: Original[object], overflow: bool) -> None:
