@@ -16,7 +16,7 @@ from tests.integrations.jobs import run_script
 from tests.launch import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PLAIN = ["docs/reference.md", "docs/from-adamw.md"]
+PLAIN = ["docs/reference.md", "docs/from-adamw.md", "docs/muon.md"]
 HOSTED = ["README.md", "docs/trainer.md", "docs/targets.md"]
 
 

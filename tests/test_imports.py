@@ -16,6 +16,7 @@ LAYERS = [
     "kernels",
     "backends",
     "sharding",
+    "matrices",
     "engine",
     "optim",
     "targets",

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE = {"SIDE": 128, "DEPTH": 64, "num_warps": 4, "num_stages": 3}
+TILE = {"SIDE": 128, "DEPTH": 64, "num_warps": 8, "num_stages": 3, "enable_fp_fusion": True}
 
 
 @triton.jit
@@ -16,15 +16,16 @@ def symmetric_kernel(
     out_ptr: tl.tensor,
     alpha: float,
     beta: float,
-    side: int,
-    depth: int,
-    a_row: int,
-    a_column: int,
-    b_row: int,
-    b_column: int,
+    side: tl.constexpr,
+    depth: tl.constexpr,
+    a_row: tl.constexpr,
+    a_column: tl.constexpr,
+    b_row: tl.constexpr,
+    b_column: tl.constexpr,
     SIDE: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    # Sizes and strides are constants so that the loads are vectorised and pipelined. A model has few shapes.
     # The lower triangle's tiles are counted row by row. Within 2²⁰ tiles this square root is exact enough.
     tile, matrix = tl.program_id(0), tl.program_id(1).to(tl.int64)
     row = ((tl.sqrt(8.0 * tile + 2.0) - 1.0) / 2.0).to(tl.int32)

@@ -25,8 +25,8 @@ COEFFICIENTS = [(a / _MARGIN, b / _MARGIN**3, c / _MARGIN**5) for a, b, c in _MA
 EPS = 1e-8
 # Below this side bfloat16 saves no time.
 SMALL = 64
-# From this side on, the kernel's half of a symmetric product is quicker than the library's whole.
-LARGE = 512
+# From this side on, the tiles of a symmetric product's lower half are at most 9 in 16 of all.
+LARGE = 1024
 
 type Product = Callable[[Tensor, Tensor, Tensor | None, float, float], Tensor]
 """(a, b, c, α, β) → α·a·b + β·c, which is known to be symmetric."""
@@ -50,7 +50,12 @@ def _whole_product(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: f
 
 
 def _product(x: Tensor, backend: Backend) -> Product:
-    if x.dtype == torch.bfloat16 and x.shape[1] >= LARGE and resolve(backend, x.device) == "triton":
+    if (
+        x.is_cuda
+        and x.dtype == torch.bfloat16
+        and x.shape[1] >= LARGE
+        and resolve(backend, x.device) == "triton"
+    ):
         from ..kernels.triton_symmetric import symmetric_product
 
         return symmetric_product

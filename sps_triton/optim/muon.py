@@ -161,6 +161,7 @@ class SPSMuon(PolyakOptimizer):
         basis: list[object] = [alone, ranks.group, ranks.size > 1]
         for group in self.param_groups if self._host_places is None else ():
             basis += group["muon"], *filter(trains, group["params"])
+            basis += (each for p in group["params"][:1] for each in (p.dtype, p.get_device()))
         same = len(basis) == len(self._planned) and all(map(is_, basis, self._planned))
         if not (same and isinstance(plan := self.stepper.plan, MatrixPlan)):
             places = (

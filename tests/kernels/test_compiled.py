@@ -68,13 +68,14 @@ def compile_all():
     import triton
 
     from sps_triton.backends import choice, plan
+    from sps_triton.kernels.triton_symmetric import symmetric_product
 
     compiled = []
     run = triton.JITFunction.run
     triton.JITFunction.run = lambda *a, **k: compiled.append(run(*a, **{**k, "warmup": True}))
     choice.resolve = plan.resolve = lambda backend, device: "triton"
 
-    results = {}
+    results, products = {}, {}
     for target in TARGETS:
         triton.runtime.driver.set_active(Driver(target))
         for case in EVERYWHERE + ON_SM_90 * (target == "sm_90"):
@@ -87,12 +88,28 @@ def compile_all():
             scalars(None, optimizer.window.losses(sums.device), sums, sums, sums, True)
             results[target, case] = [(kernel.name, code_of(kernel, target)) for kernel in compiled]
             compiled.clear()
-    return results
+        for x in (wide := torch.zeros(2, 1024, 2048, dtype=torch.bfloat16), wide.mT.contiguous().mT):
+            symmetric_product(x, x.mT, None if x is wide else x[:, :, :1024].contiguous(), 0.5, 0.5)
+        products[target] = [code_of(kernel, target) for kernel in compiled]
+        compiled.clear()
+    return results, products
 
 
 @pytest.fixture(scope="module")
-def kernels():
+def everything():
     return on_ranks(compile_all, 1)[0]
+
+
+@pytest.fixture(scope="module")
+def kernels(everything):
+    return everything[0]
+
+
+def test_the_symmetric_product_is_pipelined_on_the_matrix_units_and_spills_nothing(everything):
+    assert all(len(codes) == 2 and all(codes) for codes in everything[1].values())
+    for target, instruction in {"sm_80": "HMMA", "sm_90": "HGMMA"}.items():
+        for code in everything[1][target]:
+            assert instruction in code and "LDGSTS" in code and re.search(r"STACK:0\b", code), target
 
 
 def nvidia(kernels):

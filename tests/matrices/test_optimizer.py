@@ -117,6 +117,13 @@ def test_the_layout_in_memory_does_not_matter():
     assert_close(outcome(model, optimizer), one_process())
 
 
+def test_a_model_may_be_converted_in_a_run():
+    model = Network()
+    train(model, optimizer := SPSMuon(model, **OPTIONS), range(2))
+    train(model.double(), optimizer, range(2, 4))
+    assert_close(outcome(model.float(), optimizer), one_process())
+
+
 def test_without_the_model_it_says_what_to_write_and_changes_nothing():
     model = Network()
     with pytest.raises(ValueError, match=r"write SPSMuon\(model\)"):

@@ -5,6 +5,9 @@ from sps_triton.kernels.triton_symmetric import symmetric_product
 from sps_triton.matrices import polar
 from tests.matrices import problem
 
+# These take the symmetric kernel.
+ON_A_CARD = [(1030, 1030), (2000, 1024)] * torch.cuda.is_available()
+
 
 def orthogonalised(batch, scale=1.0):
     polar.orthogonalise(batch := batch.clone(), scale, "auto")
@@ -23,7 +26,7 @@ def test_singular_values_down_to_a_five_hundredth_of_the_norm_come_close_to_one(
     assert (orthogonalised(sigma.diag()[None])[0].diag() - 1).abs().max() < 0.16
 
 
-@pytest.mark.parametrize("shape", [(128, 128), (65, 1000), (520, 96), (640, 1536)])
+@pytest.mark.parametrize("shape", [(128, 128), (65, 1000), (520, 96), *ON_A_CARD])
 def test_bfloat16_is_close_and_never_runs_away(shape, device):
     """A matrix of rank one has its singular value at the very end of the maps' range."""
     order = torch.arange(1, shape[0] + 1)[:, None]
