@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks.speed.stand_in import TARGETS, pretend
 from sps_triton import SPS, SPSIMA, SPSAdam
+from sps_triton.backends import choice
+from sps_triton.backends.interface import Losses
 from tests.launch import on_ranks
 from tests.problems import give_gradients, parameters
 
-TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "sm_100": ("cuda", 100, 32)}
-TARGETS["gfx942"] = ("hip", "gfx942", 64)
 EVERYWHERE = [(SPSAdam, torch.float32, None), (SPSAdam, torch.bfloat16, None), (SPS, torch.float32, None)]
 EVERYWHERE += [(SPSAdam, torch.float32, torch.int8)]
 PUBLISHED = [
@@ -29,24 +30,6 @@ ON_SM_90 = [
     (SPSAdam, torch.float16, None),
     (SPSAdam, torch.float64, None),
 ]
-
-
-class Driver:
-    """Stands in for a card's driver as far as compiling needs one."""
-
-    def __init__(self, name):
-        self.name = name
-
-    def get_current_target(self):
-        from triton.backends.compiler import GPUTarget
-
-        return GPUTarget(*TARGETS[self.name])
-
-    def get_current_device(self):
-        return self.name
-
-    def get_current_stream(self, device):
-        return 0
 
 
 def dump(kernel, *options):
@@ -65,50 +48,57 @@ def code_of(kernel, target):
 
 
 def compile_all():
-    import triton
-
-    from sps_triton.backends import choice, plan
+    """The code of each case's kernels, and what their launchers got in two steps."""
     from sps_triton.kernels.triton_symmetric import symmetric_product
 
-    compiled = []
-    run = triton.JITFunction.run
-    triton.JITFunction.run = lambda *a, **k: compiled.append(run(*a, **{**k, "warmup": True}))
-    choice.resolve = plan.resolve = lambda backend, device: "triton"
-
-    results, products = {}, {}
+    launched, code, launches, products = [], {}, {}, {}
     for target in TARGETS:
-        triton.runtime.driver.set_active(Driver(target))
+        pretend(target, lambda kernel, *arguments: launched.append((kernel, arguments)))
         for case in EVERYWHERE + ON_SM_90 * (target == "sm_90"):
-            params = parameters((5000,), dtype=case[1])
+            params, loss = parameters((5000,), dtype=case[1]), torch.tensor(1.0)
             give_gradients(params)
             optimizer = case[0](params, state_dtype=case[2], safeguard=case not in PUBLISHED)
-            optimizer.step(loss=torch.tensor(1.0))
+            choice.scalar_stage.cache_clear()
             sums = torch.zeros(32, dtype=torch.float64)
-            scalars = choice.scalar_stage("auto", sums.device, optimizer.tracker.rule, True)
-            scalars(None, optimizer.window.losses(sums.device), sums, sums, sums, True)
-            results[target, case] = [(kernel.name, code_of(kernel, target)) for kernel in compiled]
-            compiled.clear()
+            for _ in range(2):
+                optimizer.step(loss=loss)
+                scalars = choice.scalar_stage("auto", sums.device, optimizer.tracker.rule, True)
+                scalars(None, Losses(sums, sums, 1), sums, sums, sums, True)
+            code[target, case] = [(kernel.name, code_of(kernel, target)) for kernel, _ in launched[:4]]
+            launches[target, case] = [(id(kernel), *map(plain, arguments)) for kernel, arguments in launched]
+            launched.clear()
         for x in (wide := torch.zeros(2, 1024, 2048, dtype=torch.bfloat16), wide.mT.contiguous().mT):
             symmetric_product(x, x.mT, None if x is wide else x[:, :, :1024].contiguous(), 0.5, 0.5)
-        products[target] = [code_of(kernel, target) for kernel in compiled]
-        compiled.clear()
-    return results, products
+        products[target] = [code_of(kernel, target) for kernel, _ in launched]
+        launched.clear()
+    return code, launches, products
+
+
+def plain(argument):
+    if isinstance(argument, torch.Tensor):
+        return argument.data_ptr(), argument.dtype
+    return "metadata" if type(argument).__name__ == "LazyDict" else repr(argument)
 
 
 @pytest.fixture(scope="module")
-def everything():
+def compiled():
     return on_ranks(compile_all, 1)[0]
 
 
-@pytest.fixture(scope="module")
-def kernels(everything):
-    return everything[0]
+@pytest.fixture
+def kernels(compiled):
+    return compiled[0]
 
 
-def test_the_symmetric_product_is_pipelined_on_the_matrix_units_and_spills_nothing(everything):
-    assert all(len(codes) == 2 and all(codes) for codes in everything[1].values())
+def test_a_direct_launch_passes_what_tritons_own_did(compiled):
+    for key, launches in compiled[1].items():
+        assert len(launches) == 8 and launches[4:] == launches[:4], key
+
+
+def test_the_symmetric_product_is_pipelined_on_the_matrix_units_and_spills_nothing(compiled):
+    assert all(len(codes) == 2 and all(codes) for codes in compiled[2].values())
     for target, instruction in {"sm_80": "HMMA", "sm_90": "HGMMA"}.items():
-        for code in everything[1][target]:
+        for code in compiled[2][target]:
             assert instruction in code and "LDGSTS" in code and re.search(r"STACK:0\b", code), target
 
 
