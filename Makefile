@@ -40,6 +40,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.speed --peers
 	$(BIN)/python -m benchmarks.speed.hosts
 	$(BIN)/python -m benchmarks.speed.host_time
+	$(BIN)/python -m benchmarks.speed.muon
 	$(BIN)/python -m benchmarks.speed.report
 
 # DATA is the folder of the files that docs/results.md lists.

@@ -157,6 +157,14 @@ def _together(members: tuple[int, ...], like: Ranks) -> Ranks:
     return Ranks.of(group)
 
 
+def reshard(model: torch.nn.Module) -> None:
+    """Under FSDP2, a forward with no backward leaves gathered copies in place of the parameters."""
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        for module in model.modules():
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()
+
+
 def all_whole(tensors: list[Tensor]) -> bool:
     """A quick test that there are no shards among `tensors`."""
     plain = set(map(type, tensors)) <= {torch.nn.Parameter, Tensor}

@@ -119,7 +119,8 @@ class Engine(Optimizer):
         for key in {"params", "param_names"} & param_group.keys():
             param_group[key] = [param_group[key][i] for i in places]
         self.tracker.stamp(param_group)
-        self._unsurveyed += param_group["params"]
+        if self._weights is not None:  # before that, a host may yet replace them by their shards
+            self._unsurveyed += param_group["params"]
 
     def parameters(self) -> list[Tensor]:
         """Those of all groups, in order."""

@@ -10,6 +10,7 @@ from torch.nn import Module
 
 from ..sharding import whole_shape
 
+_WRAPPER = re.compile(r"\.?(_\w+_wrapped_module|_orig_mod)")
 _TABLE = re.compile("embed|norm", re.IGNORECASE)
 _EXPERTS = re.compile("expert|moe", re.IGNORECASE)
 _ADAPTER = re.compile("lora|adapter", re.IGNORECASE)
@@ -78,7 +79,7 @@ def roles(model: Module, has_head: bool = True) -> dict[Tensor, Role]:
     others: set[Tensor] = set()  # a weight that is tied to one of these is one too
     previous: tuple[Tensor, Stack] | None = None
     for path, layer in model.named_modules(remove_duplicate=False):
-        for name, weight in layer.named_parameters(path, recurse=False):
+        for name, weight in layer.named_parameters(_WRAPPER.sub("", path), recurse=False):
             shape, kind, convolves = whole_shape(weight), type(layer).__name__, hasattr(layer, "kernel_size")
             if len(shape) < 2:
                 continue

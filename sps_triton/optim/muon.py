@@ -83,18 +83,18 @@ class SPSMuon(PolyakOptimizer):
         if not has_head:  # only a host knows that the model is a pipeline's stage
             self.models, self._roles = {}, {}
         self.models.setdefault(model, has_head)
-        self._look()
 
     def _look(self) -> None:
-        """A weight keeps the role that it got first."""
+        """As late as possible: a host may replace the weights, and the old ones must then be freed."""
         for model, has_head in self.models.items():
+            sharding.reshard(model)
             self._roles = roles(model, has_head) | self._roles
 
     def stack_of(self, parameter: Tensor, group: ParamGroup) -> Stack | None:
         """The matrices that one of the model's parameters makes, if it takes Muon's direction."""
         if group["muon"] is False or len(shape := sharding.whole_shape(parameter)) < 2:
             return None
-        if parameter not in self._roles:  # a host has replaced it, or it is new
+        if parameter not in self._roles:
             if not (self.models or group["muon"]):
                 raise ValueError(
                     "SPSMuon needs the model to tell hidden matrices from embeddings and heads: write "

@@ -140,6 +140,16 @@ def test_a_bad_argument_is_named(bad):
         SPSMuon(Network().parameters(), **bad)
 
 
+def test_it_does_not_keep_alive_the_weights_that_a_host_replaces():
+    model = Network()
+    optimizer, old = SPSMuon(model), weakref.ref(model.up.weight)
+    model.up.weight = nn.Parameter(model.up.weight.detach().clone())
+    optimizer.param_groups[0]["params"] = list(model.parameters())
+    assert old() is None
+    train(model, optimizer, range(1))
+    assert list(optimizer.state[model.up.weight]) == ["exp_avg"]
+
+
 def test_its_memory_is_freed_without_a_collection():
     model = Network()
     train(model, optimizer := SPSMuon(model))

@@ -46,6 +46,15 @@ def test_fused_layers_with_grouped_queries_and_a_gate():
     }
 
 
+def test_a_wrapper_around_a_layer_changes_nothing():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model = language.model("gpt2")
+    before, attention = roles(model), model.transformer.h[0].attn
+    attention.c_attn = checkpoint_wrapper(attention.c_attn)
+    assert roles(model) == before
+
+
 def test_stacked_experts():
     found = hidden(t.MixtralForCausalLM(t.MixtralConfig(num_key_value_heads=4, num_local_experts=3, **SIZES)))
     assert found["mlp.experts.gate_up_proj"] == Stack(6, 24, 16)

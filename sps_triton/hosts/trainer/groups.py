@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Embedding, Module
 
 from ...optim import PolyakOptimizer
+from ...sharding import reshard
 from ...targets.vocabulary import transformers_model
 from ..registry import shadowed
 from .host import Trainer
@@ -77,11 +78,7 @@ def fit(trainer: Trainer, optimizer: PolyakOptimizer, old_names: Names) -> None:
 
 def _hosts_groups(trainer: Trainer) -> dict[Tensor, Group]:
     """Each parameter's group in the Trainer's own optimizer, which takes no memory before its first step."""
-    from torch.distributed.fsdp import FSDPModule
-
-    for module in trainer.model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()  # a forward with no backward leaves gathered copies in place of the parameters
+    reshard(trainer.model)
     unset = dict.fromkeys(["optimizer", "optimizer_cls_and_kwargs", "lr_scheduler"])
     with shadowed(trainer, **unset), shadowed(trainer.args, optim="adamw_torch"):
         trainer.create_optimizer()
