@@ -62,7 +62,6 @@ def test_no_step_waits_for_the_card(backend):
     assert stats(optimizer)["step"] == 25
 
 
-@pytest.mark.parametrize("state_dtype", [None, torch.int8])
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_muon_neither_waits_for_the_card_nor_needs_more_than_a_few_buckets():
     model = nn.Sequential(*(nn.Linear(2048, 2048, device="cuda") for _ in range(128)))
@@ -80,6 +79,7 @@ def test_muon_neither_waits_for_the_card_nor_needs_more_than_a_few_buckets():
     assert torch.cuda.max_memory_allocated() - needed < 10 * 2 * BUCKET
 
 
+@pytest.mark.parametrize("state_dtype", [None, torch.int8])
 def test_a_captured_training_step_replays_as_the_plain_loop(rule, state_dtype):
     data = batches(6, device="cuda")
     rates = [1.0, 0.9, 0.8, 0.7, 0.6, 0.5]
