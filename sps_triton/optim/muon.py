@@ -167,7 +167,8 @@ class SPSMuon(PolyakOptimizer):
             places = (
                 self._host_places() if self._host_places else self._own_places(Ranks() if alone else ranks)
             )
-            lean = any(len(self.keys_of(parameter)) == 1 for parameter in self.parameters())
+            stepped = self._lean if self._host_places else self.parameters()  # ZeRO 3 empties the groups
+            lean = any(len(self.keys_of(parameter)) == 1 for parameter in stepped)
             plan = self.stepper.plan = MatrixPlan(self.backend, places, lean)
             self._planned = basis
         plan.gain = self.tracker.idle["gain"]
