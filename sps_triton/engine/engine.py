@@ -18,7 +18,7 @@ from ..kernels.table import capturing
 from ..rules import default, published
 from ..rules.rule import Rule, Weights
 from ..sharding import Group, Groups, Part, Ranks
-from . import loading, options, packed
+from . import loading, options, packed, spelling
 from .options import BatchTarget, Options, ParamGroup
 from .state import new_state, restored_state
 from .stepper import Stepper
@@ -54,17 +54,19 @@ class Engine(Optimizer):
         warmup_steps: int | None = None,
         max_step: float | None = None,
         weight_decay: float = 0.0,
-        state_dtype: torch.dtype | None = None,
+        state_dtype: torch.dtype | str | None = None,
         backend: Backend = "auto",
         process_group: Group = None,
         **unknown: object,
     ) -> None:
-        options.refuse_unknown(self.name, unknown, ["lr", *direction_options, *Options.__annotations__])
+        known = ["lr", *direction_options, *Options.__annotations__]
+        options.refuse_unknown(self.name, spelling.unexplained(self.name, unknown), known)
         defaults = {"lr": lr, "weight_decay": weight_decay, **direction_options}
         defaults.update(safeguard=safeguard, warmup_steps=warmup_steps, max_step=max_step)
-        self.target = target
-        self.fresh = fresh
-        self.state_dtype = state_dtype
+        defaults = {name: spelling.value(given) for name, given in defaults.items()}
+        self.target: float | BatchTarget = spelling.value(target)
+        self.fresh: bool | None = spelling.value(fresh)
+        self.state_dtype: torch.dtype | None = spelling.dtype(state_dtype)
         self.backend = backend
         self.process_group = process_group
         options.check(defaults)

@@ -34,7 +34,7 @@ class Options(TypedDict, total=False):
     warmup_steps: int | None
     max_step: float | None
     weight_decay: float
-    state_dtype: torch.dtype | None
+    state_dtype: torch.dtype | str | None
     backend: Backend
     process_group: Group
 

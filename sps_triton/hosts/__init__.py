@@ -1,3 +1,3 @@
 """All knowledge of other libraries' insides. A patch waits until its host is imported."""
 
-from . import accelerate, deepspeed, torch, trainer, trl  # noqa: F401
+from . import accelerate, deepspeed, lightning, torch, trainer, trl  # noqa: F401

@@ -12,7 +12,8 @@ _DEPTH = 8
 def find_optimizer(obj: object) -> PolyakOptimizer | None:
     """The Polyak optimizer that `obj` is or wraps, if there is one."""
     for _ in range(_DEPTH):
-        if obj is None or isinstance(obj, PolyakOptimizer):
+        # Lightning's wrappers make themselves subclasses of what they wrap.
+        if obj is None or (isinstance(obj, PolyakOptimizer) and "window" in vars(obj)):
             return obj
         obj = next((inner for name in _WRAPPED if (inner := getattr(obj, name, None)) is not None), None)
     return None

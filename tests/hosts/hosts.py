@@ -38,10 +38,18 @@ def reset():
         del os.environ[name]
 
 
+def let_fsdp_save_on_a_cpu():
+    """FSDP1 counts on a move to the CPU making a copy. Here it would free or reuse what it saves."""
+    from torch.distributed.fsdp import _flat_param, _optim_utils
+
+    _flat_param.FlatParamHandle.to_cpu = lambda _: nullcontext()
+    unflatten = _optim_utils._unflatten_orig_param_states
+    _optim_utils._unflatten_orig_param_states = lambda *given: unflatten(*given[:5], cpu_offload=False)
+
+
 def pretend_gpus():
     """Accelerate shards only on accelerators, and on CPUs would silently run DDP. Call it in a rank."""
     from accelerate import DistributedType, PartialState
-    from torch.distributed.fsdp import _flat_param, _optim_utils
     from transformers import training_args
 
     if not dist.is_initialized():
@@ -50,10 +58,7 @@ def pretend_gpus():
     PartialState.set_device = lambda state: setattr(state, "device", state.device or torch.device("cpu"))
     PartialState.wait_for_everyone = lambda _: dist.barrier()
     training_args.is_torch_bf16_gpu_available = lambda: True
-    # To save, FSDP1 counts on a move to the CPU making a copy. Here it would free or reuse what it saves.
-    _flat_param.FlatParamHandle.to_cpu = lambda _: nullcontext()
-    unflatten = _optim_utils._unflatten_orig_param_states
-    _optim_utils._unflatten_orig_param_states = lambda *given: unflatten(*given[:5], cpu_offload=False)
+    let_fsdp_save_on_a_cpu()
     ddp = torch.nn.parallel.DistributedDataParallel.__init__
     torch.nn.parallel.DistributedDataParallel.__init__ = (
         lambda self, module, device_ids=None, output_device=None, **options: ddp(self, module, **options)

@@ -52,6 +52,11 @@ def from_json(stage, target, folder, args=None, **params):
     return hosts.trainer(target, args=args, optimizers=(None, None))
 
 
+def by_name():
+    args = {"optim": "sps_adam", "optim_args": OPTIONS, "learning_rate": 0.5, "deepspeed": config(2)}
+    return hosts.train(hosts.trainer(args=args, optimizers=(None, None)))
+
+
 def adamw_config():
     blocks = {"optimizer": {"type": "AdamW", "params": ADAMS}, "scheduler": WARMUP}
     made = instance(2, "zero", {"learning_rate": 3e-4, "warmup_steps": 2}, **blocks)
@@ -162,6 +167,8 @@ def on_two_ranks(folder):
         instance(3, Teacher(f"{folder}/teacher"), {"bf16": True}, bf16={"enabled": "auto"})
     )
     cases["explicit"] = lambda: hosts.train(from_json(2, "zero", folder, lr=0.5, betas=[0.5, 0.9]))
+    cases["rate", "json"] = lambda: hosts.train(from_json(2, "zero", folder, {"learning_rate": 0.5}))
+    cases["rate", "name"] = by_name
     cases["adamw config"] = adamw_config
     cases["auto scheduler"] = partial(auto_scheduler, folder)
     cases["twice"] = twice
@@ -218,6 +225,11 @@ def test_bf16(ranks, target):
 
 def test_values_in_the_json_need_not_equal_the_trainers_for_adam(ranks):
     assert_same_run(hosts.result(ranks, "explicit"), hosts.expected("zero", lr=0.5, betas=(0.5, 0.9)))
+
+
+@pytest.mark.parametrize("way", ["json", "name"])
+def test_the_trainers_rate_multiplies_the_step_of_a_named_optimizer(ranks, way):
+    assert_same_run(sharded(ranks, ("rate", way), 2), hosts.expected("zero", lr=0.5))
 
 
 def test_an_adamw_config_is_left_in_and_its_schedule_peaks_at_one(ranks):

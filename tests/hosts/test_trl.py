@@ -1,4 +1,4 @@
-"""TRL's SFTTrainer and PEFT, against the plain loop."""
+"""TRL's trainers and PEFT."""
 
 import pytest
 from datasets import Dataset
@@ -114,3 +114,25 @@ def test_the_stock_grpo_trainer_learns_from_its_own_loss():
     trainer.train()
     rewards = [entry["reward"] for entry in trainer.state.log_history if "reward" in entry]
     assert rewards[0] < 0.6 < 0.95 < rewards[-1]
+
+
+def test_the_stock_distillation_trainer_nears_its_teacher_whatever_the_accumulation():
+    """Greedy answers make the two runs' batches the same."""
+
+    def distilled(size):
+        options = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 8 // size}
+        options |= {"max_completion_length": 3, "top_k": 1, "max_steps": 20, "bf16": False}
+        named = {"optim": "sps_adam", "optim_args": language.OPTIONS, "gradient_checkpointing": False}
+        return hosts.train(
+            trl.DistillationTrainer(
+                language.model(),
+                language.teacher(),
+                hosts.arguments(trl.DistillationConfig, shuffle_dataset=False, **options, **named),
+                train_dataset=Dataset.from_dict({"prompt": [f"word{i}" for i in range(2, 10)]}),
+                processing_class=language.tokenizer(),
+            )
+        )
+
+    whole = distilled(8)
+    assert whole["history"][-1]["gap"] < whole["history"][0]["gap"] / 4
+    assert_same_run(distilled(2), {**whole, "start": language.weights(language.model())}, 2e-3)

@@ -15,7 +15,7 @@ from tests.problems import assert_follows, give_gradients, parameters, step_both
         (SPS, "lr", math.nan),
         (SPS, "target", math.inf),
         (SPS, "target", "gpt2"),
-        (SPS, "safeguard", "false"),
+        (SPS, "safeguard", "off"),
         (SPS, "warmup_steps", 0.1),
         (SPS, "max_step", 0),
         (SPS, "weight_decay", -0.1),
@@ -25,7 +25,7 @@ from tests.problems import assert_follows, give_gradients, parameters, step_both
         (SPSIMA, "momentum", 1.0),
         (SPSAdam, "betas", 0.9),
         (SPSAdam, "betas", (0.9, 1.0)),
-        (SPSAdam, "eps", "1e-8"),
+        (SPSAdam, "eps", "tiny"),
         (SPSAdam, "eps", 0.0),
     ],
 )
@@ -37,8 +37,21 @@ def test_a_bad_value_is_named(rule, name, value):
 def test_a_mistyped_argument_suggests_the_right_one():
     with pytest.raises(TypeError, match="did you mean 'weight_decay'"):
         SPS(parameters((2,)), weight_decy=0.1)
-    with pytest.raises(TypeError, match="no argument 'fused': remove it"):
-        SPSAdam(parameters((2,)), fused=True)
+    with pytest.raises(TypeError, match="no argument 'd_coef': remove it"):
+        SPSAdam(parameters((2,)), d_coef=2)
+
+
+def test_arguments_may_be_text_and_may_be_those_of_adamw_or_prodigy():
+    typed = {"lr": 0.5, "betas": ("average", 0.9), "eps": 1e-6, "safeguard": False, "warmup_steps": 3}
+    text = {"lr": "0.5", "betas": "average,0.9", "eps": " 1e-6", "safeguard": "false", "warmup_steps": "3"}
+    others = {"fused": "True", "amsgrad": False, "decouple": "True", "safeguard_warmup": True}
+    optimizer = SPSAdam(parameters((2,)), **text, **others, state_dtype="bf16", target="0.25", fresh="None")
+    assert optimizer.defaults == SPSAdam(parameters((2,)), **typed).defaults
+    assert (optimizer.state_dtype, optimizer.target, optimizer.fresh) == (torch.bfloat16, 0.25, None)
+    with pytest.raises(ValueError, match="decouple='False' has no counterpart"):
+        SPSAdam(parameters((2,)), decouple="False")
+    with pytest.raises(ValueError, match="Adam learning rate"):
+        SPSAdam(parameters((2,)), lr="1e-4")
 
 
 @pytest.mark.parametrize("own", [{"max_step": 0.1}, {"target": 1.0}, {"betas": (0.9, 0.99)}, {"lr": -1}])

@@ -1,5 +1,6 @@
 """Accelerate: `accelerator.backward` gives the loss, and `prepare` the module that a target binds to."""
 
+from functools import partial
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
@@ -10,9 +11,9 @@ from torch.optim import Optimizer
 
 from ...optim import PolyakOptimizer, find_optimizer
 from ...targets import students
+from .. import reach
 from ..deepspeed.config import resolve_auto
 from ..registry import Host, Original
-from . import reach
 
 HOST = Host("accelerate")
 PREPARED = HOST.uses("Accelerator", "_optimizers", why="These get the losses of its `backward`.")
@@ -75,8 +76,8 @@ def _prepare(original: Original[object], accelerator: Accelerator, *args: object
             if reach.trains(optimizer, module):
                 optimizer.trains_in(module)
                 students.bind(optimizer, module, compute_dtype(accelerator))
-            if _contested(accelerator) and modules[module] is None:
-                modules[module] = module.register_forward_hook(reach.stamp)
+        if _contested(accelerator):
+            reach.stamp_all(modules)
     return result
 
 
@@ -98,12 +99,4 @@ def _backward(original: Original[None], accelerator: Accelerator, loss: Tensor, 
     reached = reach.reached(ours, loss) if ours and _contested(accelerator) else ours
     for optimizer in reached:
         students.give_target(optimizer, loss)
-    before = [optimizer.window.passes[-1:] for optimizer in ours]
-    original(accelerator, loss, **kwargs)
-    for optimizer, last in zip(ours, before, strict=True):
-        window = optimizer.window
-        # A loss that calls backward itself reaches parameters that are not in its graph.
-        if optimizer in reached or (window.passes and not (last and last[0] is window.passes[-1])):
-            if divisor > 1:
-                window.divide_next_target(divisor)
-            window.add(loss if divisor == 1 else loss.detach() / divisor)
+    reach.hand_over(partial(original, accelerator, loss, **kwargs), loss, ours, reached, divisor)

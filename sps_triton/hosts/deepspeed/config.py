@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from ...engine import spelling
 from ...engine.options import Options, refuse_adam_lr
+from ...engine.spelling import FIXED, IMPLEMENTATION
 from ...optim import SPS, SPSIMA, SPSAdam, SPSMuon
 from ...targets import from_config
 from .modes import refused_modes
@@ -17,11 +19,6 @@ type Rule = type[SPS] | type[SPSIMA] | type[SPSAdam] | type[SPSMuon]
 RULES: tuple[Rule, ...] = (SPS, SPSIMA, SPSAdam, SPSMuon)
 
 _ARGUMENTS = {"lr", "muon", "momentum", "betas", "eps", *Options.__annotations__}
-# These choose among the implementations of Adam, and mean nothing here.
-_IMPLEMENTATION = {"torch_adam", "fused", "foreach", "set_grad_none", "fp32_optimizer_states"}
-# These describe what the Polyak optimizers always do, if they have this value.
-_FIXED = {"adam_w_mode": True, "adamw_mode": True, "bias_correction": True, "amsgrad": False}
-_DTYPES = {"bf16": "bfloat16", "fp32": "float32", "fp64": "float64", "int8": "int8"}
 # A scheduler's parameter that holds its peak, and the default where that is not the optimizer's `lr`.
 _PEAKS = {
     "WarmupLR": ("warmup_max_lr", None),
@@ -36,8 +33,8 @@ _PEAKS = {
 
 def rule_named(name: object) -> Rule | None:
     """The optimizer that a config's `type` names, in any letter case, if it is one of ours."""
-    spelling = re.sub("^sps[-_]", "sps", str(name).lower())
-    return next((rule for rule in RULES if rule.__name__.lower() == spelling), None)
+    plain = re.sub("^sps[-_]", "sps", str(name).lower())
+    return next((rule for rule in RULES if rule.__name__.lower() == plain), None)
 
 
 def rule_of(config: Mapping[str, Any]) -> Rule | None:
@@ -68,23 +65,18 @@ def optimizer_options(params: Mapping[str, Any] | None) -> dict[str, Any]:
         raise TypeError(f'optimizer.params is {params!r}: write an object, such as {{"weight_decay": 0.1}}.')
     options = {}
     for name, value in (params or {}).items():
-        if name in _FIXED and value != "auto" and is_on(value) != _FIXED[name]:
+        if name in FIXED and value != "auto" and is_on(value) != FIXED[name]:
             raise ValueError(
                 f"optimizer.params.{name}={value!r} has no counterpart: the Polyak optimizers behave as "
-                f"AdamW does with {name}={_FIXED[name]}. Remove it."
+                f"AdamW does with {name}={FIXED[name]}. Remove it."
             )
         automatic = name in _ARGUMENTS and value in ("auto", ["auto", "auto"])
-        if not (automatic or name in _FIXED or name in _IMPLEMENTATION):
+        if not (automatic or name in FIXED or name in IMPLEMENTATION):
             options[name] = number(value)
     if "target" in options:
         options["target"] = from_config(options["target"])
-    if isinstance(dtype := options.get("state_dtype"), str):
-        name = dtype.lower().removeprefix("torch.")
-        if (name := _DTYPES.get(name, name)) not in _DTYPES.values():
-            raise ValueError(
-                f'state_dtype="{dtype}" is not valid: use "bfloat16", "int8", "float32" or "float64".'
-            )
-        options["state_dtype"] = getattr(torch, name)
+    if "state_dtype" in options:
+        options["state_dtype"] = spelling.dtype(options["state_dtype"])
     return options
 
 

@@ -1,6 +1,7 @@
 """Gives each of the Trainer's micro-batches its target."""
 
 import copy
+import reprlib
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -47,8 +48,17 @@ class _ColumnCollator:
             return self.collator(examples)
         batch = self.collator([{key: e[key] for key in e if key != name} for e in examples])
         if self.training:  # as bits, since under DeepSpeed the Trainer casts a batch's floats
-            batch[name] = torch.stack([torch.as_tensor(e[name]) for e in examples]).float().view(torch.int32)
+            batch[name] = self._stacked([example[name] for example in examples]).view(torch.int32)
         return batch
+
+    def _stacked(self, values: list[Any]) -> Tensor:
+        try:
+            return torch.stack([torch.as_tensor(value, dtype=torch.float32) for value in values])
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(
+                f"{self.column!r} must hold numbers, as many for each example, and a batch has "
+                f"{reprlib.repr(values)}: mend those examples, or take them out."
+            ) from error
 
 
 @TRAINER.patch(f"{WHERE}._get_dataloader", why="A `Column` must reach the training step.")

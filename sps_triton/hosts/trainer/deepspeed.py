@@ -14,7 +14,7 @@ from ..deepspeed.config import resolve_auto, rule_of
 from ..deepspeed.engine import MAY_REGROUP
 from ..registry import Host, Original, shadowed
 from .host import Trainer
-from .schedule import as_multipliers
+from .schedule import as_multipliers, multiplier
 
 HOST = Host("transformers")
 _HOLDER = "transformers.integrations.deepspeed:HfTrainerDeepSpeedConfig"
@@ -36,9 +36,15 @@ def _without_unrelated(mismatches: list[str]) -> list[str]:
 
 
 @HOST.patch(f"{_HOLDER}.trainer_config_process", why='"auto" must not mean Adam\'s.')
-def _config_process(original: Original[None], holder: Any, *args: object, **kwargs: object) -> None:
-    resolve_auto(config := getattr(holder, "config", {}))
-    original(holder, *args, **kwargs)
+def _config_process(
+    original: Original[None], holder: Any, args: Any, *more: object, **kwargs: object
+) -> None:
+    if rule_of(config := getattr(holder, "config", {})) and multiplier(args.learning_rate):
+        options = config["optimizer"].setdefault("params", {})
+        if options.get("lr", "auto") == "auto":
+            options["lr"] = args.learning_rate
+    resolve_auto(config)
+    original(holder, args, *more, **kwargs)
     if rule_of(config):
         holder.mismatches = _without_unrelated(holder.mismatches)
 

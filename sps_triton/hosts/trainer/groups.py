@@ -12,6 +12,7 @@ from ...sharding import reshard
 from ...targets.vocabulary import transformers_model
 from ..registry import shadowed
 from .host import Trainer
+from .schedule import multiplier
 
 type Group = dict[str, Any]
 type Names = dict[Tensor, str]
@@ -24,7 +25,8 @@ def build(trainer: Trainer, kind: type, options: Group) -> PolyakOptimizer:
     theirs = _hosts_groups(trainer)
     # In the model's order, and with equal groups joined, as saved states have them.
     parameters = [p for p in dict.fromkeys([*trainer.model.parameters(), *theirs]) if p in theirs]
-    optimizer: PolyakOptimizer = kind(**{"params": parameters, **options})
+    peak = multiplier(trainer.args.learning_rate) or 1.0
+    optimizer: PolyakOptimizer = kind(**{"params": parameters, "lr": peak, **options})
     if "params" in options:
         return optimizer
     rates, base = {group["lr"] for group in theirs.values()}, trainer.args.learning_rate
@@ -80,7 +82,7 @@ def _hosts_groups(trainer: Trainer) -> dict[Tensor, Group]:
     """Each parameter's group in the Trainer's own optimizer, which takes no memory before its first step."""
     reshard(trainer.model)
     unset = dict.fromkeys(["optimizer", "optimizer_cls_and_kwargs", "lr_scheduler"])
-    with shadowed(trainer, **unset), shadowed(trainer.args, optim="adamw_torch"):
+    with shadowed(trainer, **unset), shadowed(trainer.args, optim="adamw_torch", optim_args=None):
         trainer.create_optimizer()
         return {p: group for group in getattr(trainer.optimizer, "param_groups", ()) for p in group["params"]}
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from ...engine.options import BatchTarget
 from ...optim import find_optimizer, stats
 from ..registry import Original
+from .by_name import described
 from .host import TRAINER, WHERE, Trainer
 
 _LOGGED = ("grad_norm", "step_size", "fresh", "target", "gap")
@@ -59,11 +59,6 @@ def _callback() -> object:
 def _hyperparameters(original: Original[dict[str, object]], trainer: Trainer) -> dict[str, object]:
     found = original(trainer)
     if (optimizer := find_optimizer(trainer)) is not None:
-        options = {**optimizer.defaults, "target": optimizer.target}
-        # The groups hold the decay that was applied, and a teacher's name may be a private path.
-        options["weight_decay"] = max(group["weight_decay"] for group in optimizer.param_groups)
-        if isinstance(optimizer.target, BatchTarget):
-            options["target"] = type(optimizer.target).__name__
-        listed = ", ".join(f"{name}={value}" for name, value in options.items())
+        listed = ", ".join(f"{name}={value}" for name, value in described(optimizer).items())
         found.update(learning_rate="chosen at each step", optimizer=f"{optimizer.name} with {listed}")
     return found

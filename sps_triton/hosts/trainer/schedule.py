@@ -9,6 +9,13 @@ from ..registry import Original, shadowed
 from .host import TRAINER, WHERE, Trainer
 
 _RATES = ("min_lr", "max_lr", "lr_end", "warmup_min_lr", "warmup_max_lr")
+# Below this a `learning_rate` was meant for another optimizer: Muon's is 0.02, and prompt tuning's 0.03.
+SMALLEST_MULTIPLIER = 0.1
+
+
+def multiplier(learning_rate: float) -> float | None:
+    """The Trainer's `learning_rate`, if it can be meant as our `lr`."""
+    return learning_rate if learning_rate >= SMALLEST_MULTIPLIER else None
 
 
 def as_multipliers(options: Mapping[str, Any], learning_rate: float, peak: float) -> dict[str, Any]:

@@ -10,9 +10,9 @@ from torch.nn import Module
 from ...engine.options import refuse_adam_lr
 from ...optim import PolyakOptimizer, find_optimizer
 from ..registry import Original, shadowed
-from . import batches, deepspeed, groups, reports
+from . import batches, by_name, deepspeed, groups, reports
 from .host import TRAINER, WHERE, Trainer
-from .schedule import as_multipliers
+from .schedule import SMALLEST_MULTIPLIER, as_multipliers, multiplier
 
 INSIDES = TRAINER.uses(
     "Trainer", "_created_lr_scheduler", "callback_handler", why="Whose the scheduler is, and who logs first."
@@ -34,8 +34,10 @@ def _is_our_class(kind: object) -> bool:
     return isinstance(kind, type) and issubclass(kind, PolyakOptimizer)
 
 
-def _factory(trainer: Trainer) -> tuple[type, dict[str, Any]] | None:
+def _factory(trainer: Trainer) -> by_name.Factory | None:
     factory = getattr(trainer, "optimizer_cls_and_kwargs", None)
+    if factory is None and trainer.optimizer is None:
+        return by_name.chosen(trainer.args)
     return factory if factory and _is_our_class(factory[0]) else None
 
 
@@ -78,7 +80,7 @@ def _prepare(original: Original[object], trainer: Trainer, *args: object, **kwar
     with ExitStack() as stack:
         if (optimizer := find_optimizer(trainer)) is not None:
             if optimizer is trainer.optimizer:
-                _check_rates(trainer.args, optimizer)
+                _check_peak(optimizer)
                 groups.fit(trainer, optimizer, vars(trainer).pop("_polyak_names", {}))
             optimizer.window.clear()  # auto_find_batch_size starts again after a failed backward
             if trainer.is_deepspeed_enabled:
@@ -96,6 +98,7 @@ def _prepare(original: Original[object], trainer: Trainer, *args: object, **kwar
         TRAINER.require()
         INSIDES.require(trainer)
         reports.add_figures(trainer)
+        _name_the_unused(trainer.args, training)
     return result
 
 
@@ -104,16 +107,25 @@ def _follow(create: Original[object], ours: PolyakOptimizer, names: groups.Names
     return create(wrapped)
 
 
-def _check_rates(args: Any, optimizer: PolyakOptimizer) -> None:
+def _check_peak(optimizer: PolyakOptimizer) -> None:
     peak = max(float(g.get("max_lr", g.get("initial_lr", g["lr"]))) for g in optimizer.param_groups)
     refuse_adam_lr(optimizer.name, peak, "the scheduler's peak lr")
-    changed = [name for name in _ADAMS_ARGUMENTS if getattr(args, name) != getattr(type(args), name, None)]
-    rates = args.lr_scheduler_kwargs or {}
-    if "learning_rate" in changed and as_multipliers(rates, args.learning_rate, 1.0) != rates:
-        changed.remove("learning_rate")  # the schedule's floor is a fraction of it
-    if changed and args.should_log:
-        warnings.warn(
-            f"{optimizer.name} chooses its own step size and does not use {', '.join(changed)} of "
-            f"{type(args).__name__}. The schedule and weight_decay still apply.",
-            stacklevel=1,
-        )
+
+
+def _name_the_unused(args: Any, optimizer: PolyakOptimizer) -> None:
+    """Those of AdamW's arguments that the user has set."""
+    unused = [name for name in _ADAMS_ARGUMENTS if getattr(args, name) != getattr(type(args), name, None)]
+    rate, rates = args.learning_rate, args.lr_scheduler_kwargs or {}
+    sets_a_floor = not multiplier(rate) and as_multipliers(rates, rate, 1.0) != rates
+    if "learning_rate" in unused and (sets_a_floor or rate == optimizer.defaults["lr"]):
+        unused.remove("learning_rate")
+    if not (unused and args.should_log):
+        return
+    advice = "Its own betas and eps go into optim_args, or to its constructor."
+    if "learning_rate" in unused:
+        advice = f"It chooses the step size, which a rate of {SMALLEST_MULTIPLIER} or more multiplies."
+        if multiplier(rate):
+            advice = f"It was made with lr={float(optimizer.defaults['lr']):g}: give it lr={rate:g} instead."
+    warnings.warn(
+        f"{optimizer.name} does not use {', '.join(unused)} of {type(args).__name__}. {advice}", stacklevel=1
+    )
