@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -31,8 +32,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def test_no_page_has_python_that_is_not_run():
-    # tests/hosts/deepspeed/test_binding.py runs the last.
-    run = {*PLAIN, *HOSTED, "docs/methods.md", "docs/launchers.md", "docs/deepspeed.md"}
+    # tests/hosts/deepspeed/test_binding.py and tests/hosts/test_recipes.py run the last two.
+    run = {*PLAIN, *HOSTED, "docs/methods.md", "docs/launchers.md", "docs/deepspeed.md", "docs/recipes.md"}
     assert {str(page.relative_to(ROOT)) for page in PAGES if snippets(page)} == run
 
 
@@ -116,9 +117,10 @@ def test_the_commands_on_targets_run(tmp_path):
     scoring, whole_run = snippets("docs/targets.md", "bash")
     replay(whole_run)
     assert (tmp_path / "live/model.safetensors").exists() and (tmp_path / "stored/model.safetensors").exists()
-    Dataset.from_list(language.rows(2)).save_to_disk("data/tokenised")
+    Path("scored").rename("earlier")
+    Dataset.from_dict({"text": ["word2 word3 word4"]}).to_json("corpus.jsonl")
     replay(scoring)
-    assert "teacher_loss" in Dataset.load_from_disk("data/scored").column_names
+    assert "teacher_loss" in Dataset.load_from_disk("scored").column_names
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

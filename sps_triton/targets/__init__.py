@@ -14,10 +14,12 @@ def from_config[T](value: T) -> T | LossSource:
     """The `Teacher` of {"teacher": name} or the `Column` of {"column": name}. Other values pass through."""
     if not isinstance(value, Mapping):
         return value
-    match list(value.items()):
-        case [("teacher" | "column" as kind, str(name))] if name:
-            return Teacher(name) if kind == "teacher" else Column(name)
+    match {**value}:
+        case {"teacher": str(name), **rest} if name and not rest:
+            return Teacher(name)
+        case {"column": str(name), **rest} if name and rest.keys() <= {"units"}:
+            return Column(name, **rest)
     raise ValueError(
         f'"target": {dict(value)!r} is not valid: it must be a number, {{"teacher": "name-or-path"}} or '
-        '{"column": "name"}.'
+        '{"column": "name"}, which may also have "units".'
     )

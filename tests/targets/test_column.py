@@ -67,3 +67,29 @@ def relabelled(batch, value):
 def test_a_column_that_does_not_fit_the_batch_is_refused(rows, change, message):
     with pytest.raises(ValueError, match=message):
         Column().loss(change(language.collate(rows)))
+
+
+def with_own_losses(units):
+    rows, taught = language.rows(), language.teacher()
+    for row in rows:
+        total, count = language.summed_loss(taught, language.collate([row]))
+        row["mine"] = total.item() / (count.item() if units == "mean" else 1)
+    return rows
+
+
+@pytest.mark.usefixtures("hosts_on_the_cpu")
+@pytest.mark.parametrize("units", ["mean", "sum"])
+def test_a_plain_column_trains_as_its_teacher_does(units):
+    made = hosts.trainer(Column("mine", units=units), train_dataset=Dataset.from_list(with_own_losses(units)))
+    language.assert_same_run(hosts.train(made), hosts.expected("teacher"))
+
+
+def test_a_plain_column_needs_its_units_and_finite_losses(rows):
+    batch = {**language.collate(language.rows(3)), "mine": torch.ones(3)}
+    with pytest.raises(ValueError, match='units="mean" or units="sum"'):
+        Column("mine").loss(batch)
+    with pytest.raises(ValueError, match="leave units out"):
+        Column(units="sum").loss(language.collate(rows))
+    batch["mine"][1] = torch.nan
+    with pytest.raises(ValueError, match="not finite"):
+        Column("mine", units="sum").loss(batch)

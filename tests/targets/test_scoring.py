@@ -170,7 +170,7 @@ def test_one_teacher_spread_over_devices(job, tmp_path):
 
 def test_what_cannot_work_is_named_and_nothing_is_lost(job, tmp_path, capsys):
     teacher, data, output = job
-    Dataset.from_dict({"text": ["a"]}).save_to_disk(tmp_path / "text")
+    Dataset.from_dict({"words": ["a"]}).save_to_disk(tmp_path / "text")
     language.tokenizer("other").save_pretrained(tmp_path / "other")
     before = files(tmp_path)
     for arguments, message in [
@@ -178,7 +178,7 @@ def test_what_cannot_work_is_named_and_nothing_is_lost(job, tmp_path, capsys):
         ([teacher, data, f"{data}/inside"], "overlaps the input"),
         ([teacher, data, teacher], "never overwritten"),
         ([teacher, teacher, output], "save_to_disk"),
-        ([teacher, str(tmp_path / "text"), output], "tokenise it first"),
+        ([teacher, str(tmp_path / "text"), output], "--text-column"),
         ([data, data, output], "cannot be loaded"),
         ([*job, "--column", "labels"], "already has a column"),
         ([*job, "--shard", "3/3"], "from 0 to n - 1"),

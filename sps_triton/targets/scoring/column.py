@@ -1,5 +1,7 @@
 """Teacher losses that were stored in the data set, and the record that each example has of them."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -32,15 +34,27 @@ def records(losses: Tensor, batch: Batch, teacher: Vocabulary) -> Tensor:
 
 
 class Column(LossSource):
-    """Reads each batch's target from a column that `sps-triton score` added to the data set."""
+    """Reads each batch's target from a column of the data set.
 
-    def __init__(self, name: str = DEFAULT_NAME) -> None:
+    Args:
+        name: the column's.
+        units: for a plain column of losses, whether each is the "mean" or the "sum" over its example's
+            labels. Leave it out for the column that `sps-triton score` writes.
+    """
+
+    units: Literal["mean", "sum"] | None = None
+
+    def __init__(self, name: str = DEFAULT_NAME, *, units: Literal["mean", "sum"] | None = None) -> None:
         if not (isinstance(name, str) and name):
             raise TypeError(f"Column takes the name of a data set's column, not {name!r}.")
-        self.name = name
+        if units not in (None, "mean", "sum"):
+            raise ValueError(
+                f'units={units!r} is not valid: a loss is the "mean" or the "sum" over its labels.'
+            )
+        self.name, self.units = name, units
 
     def __repr__(self) -> str:
-        return f"Column({self.name!r})"
+        return f"Column({self.name!r}{f', units={self.units!r}' * bool(self.units)})"
 
     def missing(self, where: str, present: object) -> ValueError:
         return ValueError(
@@ -51,9 +65,12 @@ class Column(LossSource):
     def loss(self, batch: Batch, student: Vocabulary | None = None) -> Tensor:
         if batch.get(self.name) is None:
             raise self.missing("this batch", list(batch))
+        rows = self._numbers(batch[self.name])
+        if self.units is not None:
+            return self._plain_loss(rows, batch, student)
         if batch.get("labels") is None:
             raise ValueError(f"{self!r} is checked against the batch's labels, and this batch has none.")
-        rows = self._rows(batch[self.name])
+        self._check_format(rows)
         for causal, size, fingerprint in set(map(tuple, rows[:, _CAUSAL:].long().tolist())):
             teacher = Vocabulary(size, fingerprint, bool(causal))
             teacher.require_same(student or Vocabulary(), f"the teacher that scored {self!r}")
@@ -70,7 +87,30 @@ class Column(LossSource):
             )
         return divided(torch.tensor(total, dtype=torch.float32, device=labels.device), count, batch)
 
-    def _rows(self, stored: object) -> Tensor:
+    def _plain_loss(self, losses: Tensor, batch: Batch, student: Vocabulary | None) -> Tensor:
+        if not losses.numel() or losses.shape[1:] not in ((), (1,)):
+            raise ValueError(
+                f"{self!r} must hold one number for each example. For a column that `sps-triton score` "
+                "wrote, leave units out."
+            )
+        losses, device = losses.flatten(), torch.device("cpu")
+        counts = torch.ones_like(losses)
+        if (labels := batch.get("labels")) is not None:
+            causal = labels.ndim > 1 and (student is None or bool(student.causal))
+            scored, device = scored_labels(batch, causal) != IGNORED, labels.device
+            counts = scored.reshape(len(scored), -1).sum(1).cpu()
+        if self.units == "mean":
+            if len(counts) != len(losses):
+                raise ValueError(
+                    f"{self!r} has {len(losses)} losses for {len(counts)} rows of labels, so it cannot be "
+                    'weighted. With a collator that joins examples, store sums and pass units="sum".'
+                )
+            losses = torch.where(counts > 0, losses * counts, 0.0)
+        if not losses.isfinite().all():
+            raise ValueError(f"{self!r} holds a loss that is not finite: mend that example, or take it out.")
+        return divided(losses.sum().to(device, torch.float32), int(counts.sum()), batch)
+
+    def _numbers(self, stored: object) -> Tensor:
         if isinstance(stored, list) and stored and isinstance(stored[0], Tensor):
             stored = torch.stack(stored, dim=1)  # torch's default collator transposes lists
         if isinstance(stored, Tensor) and stored.dtype == torch.int32:
@@ -78,9 +118,11 @@ class Column(LossSource):
         if isinstance(stored, Tensor) and stored.dtype in (torch.bfloat16, torch.float16):
             raise ValueError(f"{self!r} was cast to {stored.dtype}, which ruins it: leave it in float32.")
         try:
-            rows = torch.as_tensor(stored).to("cpu", torch.float64)
+            return torch.as_tensor(stored).to("cpu", torch.float64)
         except (TypeError, ValueError, RuntimeError):
-            rows = torch.empty(0)
+            return torch.empty(0)
+
+    def _check_format(self, rows: Tensor) -> None:
         formats = set(rows[:, _FORMAT].tolist()) if rows.ndim == 2 and rows.numel() else {0.0}
         if all(value > FORMAT and value.is_integer() for value in formats):
             raise ValueError(
@@ -90,6 +132,6 @@ class Column(LossSource):
         if formats != {FORMAT} or rows.shape[1] != WIDTH:
             raise ValueError(
                 f"{self!r} does not hold what `sps-triton score` writes, which is {WIDTH} numbers for each "
-                f"example (this batch has shape {tuple(rows.shape)}). Score the data set, after any packing."
+                f"example (this batch has shape {tuple(rows.shape)}). Score the data set, after any packing. "
+                'For losses of your own, say what each is over its labels: units="mean" or units="sum".'
             )
-        return rows

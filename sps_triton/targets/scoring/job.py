@@ -1,4 +1,4 @@
-"""Adds a teacher's losses to a tokenised data set, as the column that `Column` reads."""
+"""Adds a teacher's losses to a data set, as the column that `Column` reads."""
 
 import hashlib
 import math
@@ -17,7 +17,7 @@ from torch.nn import Module
 from ..teachers.losses import evaluating
 from ..teachers.teacher import Teacher
 from ..vocabulary import Tokenizer
-from . import workers
+from . import text, workers
 from .column import DEFAULT_NAME, FORMAT, WIDTH, Column
 from .parts import Block, Parts
 
@@ -41,16 +41,20 @@ def score(
     devices: Sequence[str | torch.device] | None = None,
     shard: tuple[int, int] = (0, 1),
     tokenizer: Tokenizer | None = None,
+    text_column: str = text.DEFAULT_COLUMN,
+    max_length: int | None = None,
 ) -> Data | None:
     """A copy of `dataset` with the teacher's losses, or None while other shards are unfinished.
 
     Args:
-        dataset: a tokenised `datasets.Dataset` or `DatasetDict`, already truncated, packed and masked.
+        dataset: a `datasets.Dataset` or `DatasetDict` of text, or of tokens that are cut, packed and masked.
         teacher: a `Teacher`, or what one takes. One with a `device_map` is spread as that says.
         output: a new folder to save the result in. With it, an interrupted call resumes.
         devices: each gets a copy of the teacher and a share of the work. By default, all GPUs.
         shard: (i, n) does the i-th of n shares, from 0. Whichever finishes last writes the output.
-        tokenizer: the one that made `dataset`, so that a teacher with another is refused before the work.
+        tokenizer: the student's, so that a teacher with another is refused before the work.
+        text_column: is tokenised where there are no "input_ids", by default with the teacher's tokenizer.
+        max_length: cuts each text after this many tokens.
     """
     import datasets
 
@@ -64,6 +68,10 @@ def score(
         raise ValueError("Shards meet in the output folder: give output= too.")
     if batch_tokens < 1:
         raise ValueError(f"batch_tokens={batch_tokens} is not valid: it must be at least 1.")
+    folder = None if output is None else _outside(output, splits)
+    splits = _with_tokens(splits, source, tokenizer, text_column, max_length)
+    if not any(map(len, splits)):
+        raise ValueError("The data set has no examples: check the filter or the split that made it.")
     # The blocks do not depend on the number of shards or devices, so a job may resume with others.
     size = max(_SMALLEST_BLOCK, math.ceil(sum(map(len, splits)) / _MOST_BLOCKS))
     blocks = [
@@ -84,10 +92,10 @@ def score(
         ]
         return datasets.DatasetDict(zip(dataset, done, strict=True)) if named else done[0]
 
-    if output is None:
+    if folder is None:
         return run({})
     job = repr((FORMAT, [(split._fingerprint, len(split)) for split in splits], source.identity(), column))
-    parts = Parts(_outside(output, splits), _digest(job.encode()))
+    parts = Parts(folder, _digest(job.encode()))
     if not parts.finished():
         try:
             parts.folder.mkdir(parents=True, exist_ok=True)
@@ -109,14 +117,22 @@ def _check(splits: Sequence["Dataset"], column: str) -> None:
     for split in splits:
         if not isinstance(split, datasets.Dataset):
             raise TypeError(f"score takes a datasets.Dataset or DatasetDict, not a {type(split).__name__}.")
-        if len(split) and "input_ids" not in split.column_names:
-            raise ValueError(
-                f'The data set has no "input_ids", only {split.column_names}: tokenise it first.'
-            )
         if column in split.column_names:
             raise ValueError(f"The data set already has a column {column!r}: choose another name.")
-    if not any(map(len, splits)):
-        raise ValueError("The data set has no examples: check the filter or the split that made it.")
+
+
+def _with_tokens(
+    splits: list["Dataset"], teacher: Teacher, tokenizer: object, column: str, max_length: int | None
+) -> list["Dataset"]:
+    plain = [len(split) > 0 and "input_ids" not in split.column_names for split in splits]
+    if max_length is not None and (max_length < 2 or not any(plain)):
+        raise ValueError(f"max_length={max_length} is not valid: it is for text alone, and at least 2.")
+    if any(plain) and tokenizer is None:
+        tokenizer = teacher.tokenizer()
+    return [
+        text.tokenised(split, tokenizer, column, max_length) if is_text else split
+        for split, is_text in zip(splits, plain, strict=True)
+    ]
 
 
 def _outside(output: str | os.PathLike[str], splits: Sequence["Dataset"]) -> Path:

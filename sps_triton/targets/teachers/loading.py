@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch.nn import Module
 
+from ..vocabulary import Tokenizer
 from .placement import FIRST_RANK_ALONE, Fsdp, Placement, Zero3
 
 
@@ -27,13 +28,33 @@ def _settings_of(placement: Placement) -> Iterator[None]:
         os.environ.update({FIRST_RANK_ALONE: alone} if alone else {})
 
 
+def _source(options: Mapping[str, object]) -> dict[str, object]:
+    return {key: options[key] for key in options.keys() & {"revision", "token", "cache_dir", "subfolder"}}
+
+
+def load_tokenizer(name: str, options: Mapping[str, object]) -> Tokenizer:
+    """The one that is stored beside a model."""
+    from transformers import AutoTokenizer
+
+    problem = f"The teacher {name!r} has no tokenizer beside it, and text needs one: give --tokenizer."
+    if not name:
+        raise ValueError("This teacher has no folder, and text needs a tokenizer: pass tokenizer=.")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **_source(options))
+    except (OSError, ValueError, TypeError) as error:
+        raise ValueError(f"{problem}\n{error}") from error
+    # For a folder of weights alone, Transformers may make one that has only its special tokens.
+    if tokenizer.get_vocab().keys() <= tokenizer.get_added_vocab().keys():
+        raise ValueError(problem)
+    return tokenizer
+
+
 def load(name: str, placement: Placement, options: Mapping[str, object]) -> Module:
     """The model in the class that it was saved from. `options` go to `from_pretrained`."""
     import transformers
 
-    source = {key: options[key] for key in options.keys() & {"revision", "token", "cache_dir", "subfolder"}}
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **source)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **_source(options))
     except (OSError, ValueError) as error:
         raise ValueError(
             f"The teacher {name!r} cannot be loaded: give a folder or Hub name of a Transformers model. One "

@@ -13,8 +13,8 @@ from torch.nn import Module
 
 from ...sharding import is_dtensor
 from ..source import IGNORED, ITEMS, Batch, LossSource, divided, scored_labels
-from ..vocabulary import Vocabulary, transformers_model
-from .loading import load
+from ..vocabulary import Tokenizer, Vocabulary, transformers_model
+from .loading import load, load_tokenizer
 from .losses import chunked_cross_entropies, cross_entropies, divides_by_items, own_loss
 from .placement import Placement, placement_like
 
@@ -98,6 +98,10 @@ class Teacher(LossSource):
             moved = {id(p): torch.nn.Parameter(p.detach().to(device), False) for p in model.parameters()}
             model = copy.deepcopy(model, moved).to(device)
         return Teacher(model, dtype=self._dtype)
+
+    def tokenizer(self) -> Tokenizer:
+        name = self.given if isinstance(self.given, str) else getattr(self.given, "name_or_path", "")
+        return load_tokenizer(name, self._options)
 
     def identity(self) -> object:
         """Changes when the teacher's losses may have changed."""
