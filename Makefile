@@ -46,3 +46,4 @@ bench: $(READY)
 # DATA is the folder of the files that docs/results.md lists.
 quality: $(READY)
 	for name in unseen hard convex ladder; do $(BIN)/python -m benchmarks.quality.$$name $(DATA) $(ARGS) || exit; done
+	$(BIN)/python -m benchmarks.quality.health $(DATA)
