@@ -55,7 +55,9 @@ def width_of(shapes):
     shapes = [shape for shape in shapes if math.prod(shape)]
     matrices = [shape for shape in shapes if len(shape) > 1 and not (len(shape) == 3 and shape[2] > 7)]
     sides = [math.sqrt(math.prod(sorted(shape)[-2:])) for shape in matrices or shapes]
-    return math.exp(statistics.fmean(map(math.log, sides), list(map(math.sqrt, sides))))
+    taps = [math.prod(sorted(shape)[:-2]) if matrices else 1 for shape in matrices or shapes]
+    logs = [math.log(side * count**0.25) for side, count in zip(sides, taps, strict=True)]
+    return math.exp(statistics.fmean(logs, list(map(math.sqrt, sides))))
 
 
 def divide(a, b):
