@@ -33,6 +33,7 @@ class Default:
         self.follow("loss", min(counted, 10 * means["loss"] or counted))
         self.follow("change", min(1, divide(abs(f - self.last), means["loss"])) * (self.age > 1), 30)
         means["unrest"] += means["change"] ** 2
+        self.follow("past", means["loss"], 100)
         self.last = f
         return clip
 
@@ -46,6 +47,9 @@ class Default:
         return max(floor, min(cap, reach * divide(means["loss"], means["norm"]))) / math.sqrt(
             1 + means["unrest"] / 200
         )
+
+    def staleness(self):
+        return max(0, divide(self.means["loss"], self.means["past"]) - 1.05 - self.means["change"])
 
     def ramp(self):
         return min(1, self.age / (100 if self.fresh else 15))
@@ -154,7 +158,7 @@ class Reference:
             if momentum == "average":
                 alpha, beta = 1 / (1 + t), 1
             elif self.safeguard:
-                alpha, beta = max(12 / (t + 60), 2**-9), momentum
+                alpha, beta = min(max(12 / (t + 60), 2**-9) + self.default.staleness(), 0.5), momentum
             else:
                 alpha, beta = 1 - momentum, 1
             # The weights are β·average + (1 − β)·z, and the average moves α of the way to z.

@@ -9,12 +9,14 @@ from sps_triton import SPS, SPSIMA
 
 # Seed 0 helped to choose the constants.
 SEEDS = (1, 2)
+# A GAN's result varies tenfold with its seed, under any optimizer.
+GAN_SEEDS = range(1, 25)
 
 
 def hard_table(runs: Runs) -> str:
     plain = runs.case("plain", hard_cases.PLAIN, SEEDS)
     cases = [(task.about, runs.case(name, task, SEEDS)) for name, task in hard_cases.TASKS.items()]
-    cases.append(("a GAN, by its distance to the data", Case("gan", game.final_distance, 2**-9, range(1, 5))))
+    cases.append(("a GAN, by its distance to the data", Case("gan", game.final_distance, 2**-9, GAN_SEEDS)))
     pairs = [(about, case, case) for about, case in cases]
     for about, signal in hard_cases.SIGNALS.items():
         pairs.append((about, plain, runs.case(about, hard_cases.PLAIN, SEEDS, signal=signal)))

@@ -1,8 +1,8 @@
 """Run the defaults on byte GPTs of growing width, beside swept AdamW and swept Muon."""
 
-from benchmarks.quality import ours
+from benchmarks.quality import baselines, ours
 from benchmarks.quality.rungs import rungs
-from benchmarks.quality.runs import Case, Runs, label_of, parse, relative
+from benchmarks.quality.runs import Case, Runs, parse, relative
 from benchmarks.quality.tables import markdown, number, percent
 
 HEADER = ["layers × width", "steps × tokens", "AdamW, swept", "`SPSAdam`"]
@@ -17,8 +17,9 @@ def with_muon(runs: Runs, case: Case, half: Case) -> list[str]:
         *(runs.ours(each, "SPSMuon", ours.MUON, "muon") for each in (case, half)),
     ]
     gaps = [percent(relative(loss, runs.swept(case))) for loss in losses]
-    adamw = runs.seconds[case.name, label_of("AdamW", runs.best_rate(case))]
-    return [*gaps, f"{runs.seconds[half.name, 'SPSMuon'] / adamw:.2f}"]
+    # The sweep's own run may be from another day, when the machine had another speed.
+    runs.ours(case, "AdamW, again", baselines.adamw(runs.best_rate(case)), "muon")
+    return [*gaps, f"{runs.seconds[half.name, 'SPSMuon'] / runs.seconds[case.name, 'AdamW, again']:.2f}"]
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from benchmarks.quality.tables import markdown, percent
 from benchmarks.quality.training import Task
 
 # Seeds below 1,000 are for choosing constants. After any change to the rule, move these on to new ones.
-SEEDS = range(1040, 1080)
+SEEDS = range(1080, 1120)
 # The weight decays of ScheduleFree+, of which each task gets the better.
 DECAYS = (5.0, 50.0)
 

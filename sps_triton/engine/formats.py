@@ -83,5 +83,5 @@ def _migrated(group: Options) -> dict[str, float]:
         progress = min(old["fall"], 4 * old["rise"] + old["fall"] * old["age"] / 100)
         size = min(4 * math.sqrt(gain) * progress / old["mean_norm"], old["peak_step"] or math.inf)
         loss = min(abs(old["now"] + old["target"]), FAR * old["now"] if old["now"] > 0 else math.inf)
-        values |= {"inherited": size, "mean_loss": loss, "mean_length": old["grad_norm"]}
+        values |= {"inherited": size, "mean_loss": loss, "past_loss": loss, "mean_length": old["grad_norm"]}
     return values

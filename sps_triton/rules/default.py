@@ -33,10 +33,12 @@ FAR = 10.0  # a value that is this many times another is of a different order
 PATIENCE = 200.0  # once the loss's squared changes add up to this, the step falls as 1/√t
 # α = PULL / (t + DELAY), for t up to LAST. At a smaller α, bf16 state would round by more than it moves.
 PULL, DELAY, LAST = 12.0, 60.0, 6084.0
+# Momentum is stale once the loss is this factor above its mean over that many steps, as in a game.
+RISE, PAST = 1.05, 100.0
 
 
 def choose(step: Step, state: Value) -> Value:
-    cap, noise, floor, reach, ramp, age, loss, change, unrest, norm, length, longest = state
+    cap, noise, floor, reach, ramp, age, loss, past, change, unrest, norm, length, longest = state
     age += 1
     # A batch with an outlying gradient is scaled down whole, in the update and in the means.
     limit = CLIP * maximum(length, longest / FAR)
@@ -51,6 +53,8 @@ def choose(step: Step, state: Value) -> Value:
     jump = where(age > 1, ratio(magnitude(step.loss - step.last_loss), loss), 0.0)
     change = follow(change, minimum(jump, 1.0), age, LONG_MEMORY)
     unrest += change * change
+    past = follow(past, loss, age, PAST)
+    stale = maximum(ratio(loss, past) - RISE - change, 0.0)
 
     unit = element_size(step, norm)
     polyak = reach * ratio(loss, norm) * unit
@@ -63,9 +67,9 @@ def choose(step: Step, state: Value) -> Value:
         ramp=age / maximum(age, ramp),
         unit=unit,
         clip=clip,
-        pull=PULL / (minimum(step.t, LAST) + DELAY),
+        pull=minimum(PULL / (minimum(step.t, LAST) + DELAY) + stale, 0.5),
     )
-    return choice, (cap, noise, floor, reach, ramp, age, loss, change, unrest, norm, length, longest)
+    return choice, (cap, noise, floor, reach, ramp, age, loss, past, change, unrest, norm, length, longest)
 
 
 def start(weights: Weights, state: Mapping[str, float]) -> Mapping[str, float]:
@@ -99,6 +103,7 @@ RULE = Rule(
         *Bounds._fields,
         "age",
         "mean_loss",
+        "past_loss",
         "mean_change",
         "unrest",
         "mean_norm",

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import torch
 
-from benchmarks.quality import baselines, drawn, hard_cases, ours
+from benchmarks.quality import baselines, drawn, game, hard_cases, ours
 from benchmarks.quality.sweep import best_rate
 from benchmarks.quality.training import build, final_loss, zero_target
 from sps_triton import SPS, SPSIMA, SPSAdam, stats
@@ -59,6 +59,15 @@ def test_a_policy_learns_from_its_surrogate_as_it_is(name):
     task = hard_cases.TASKS[name]
     start = build(task, None, 0).validate()
     assert start - final_loss(task, ours.polyak(), None, 0) > 0.8 * (start - swept(task))
+
+
+def test_two_optimizers_that_play_against_each_other():
+    """A single run is chaotic. 2⁻⁷ is AdamW's best rate."""
+    found, wanted = (
+        sum(game.final_distance(method, seed) for seed in range(100, 108))
+        for method in (ours.polyak(), baselines.adamw(2**-7))
+    )
+    assert found < 1.05 * wanted
 
 
 SIGNALS = {
