@@ -319,3 +319,12 @@ def test_manual_optimization_and_fp16_on_two_ranks(ranks):
 
 def test_two_optimizers_under_fsdp_are_refused(ranks):
     assert "cannot be told which of them a loss is for" in ranks[0]["pair"]
+
+
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
+def test_a_batch_for_which_training_step_returns_none_is_passed_over():
+    module = task()
+    step = module.training_step
+    module.training_step = lambda batch, *rest: step(batch, *rest) if batch[0].numel() else None
+    nothing = [(torch.empty(0), torch.empty(0))] * PARTS
+    assert_plain(fit(module, data=iter(micro_batches()[:PARTS] + nothing + micro_batches()[PARTS:])))
