@@ -14,8 +14,14 @@ from benchmarks.quality.training import Task
 
 # Seeds below 1,000 are for choosing constants. After any change to the rule, move these on to new ones.
 SEEDS = range(1080, 1120)
+# A small network's loss can move by a factor of two with its first weights and the order of its data.
+REPEATS = 3
 # The weight decays of ScheduleFree+, of which each task gets the better.
 DECAYS = (5.0, 50.0)
+
+
+def repeated(runs: Runs, name: str, task: Task, seed: int) -> Case:
+    return runs.case(name, task, [seed + 10_000 * repeat for repeat in range(REPEATS)])
 
 
 def against_adamw(runs: Runs, case: Case) -> dict[str, float]:
@@ -40,8 +46,8 @@ def against_adamw(runs: Runs, case: Case) -> dict[str, float]:
 
 
 def muon_against(runs: Runs, seed: int, task: Task) -> dict[str, float]:
-    case = runs.case(str(seed), task, [seed])
-    half = runs.case(f"{seed}, half", replace(task, steps=task.steps // 2), [seed])
+    case = repeated(runs, str(seed), task, seed)
+    half = repeated(runs, f"{seed}, half", replace(task, steps=task.steps // 2), seed)
     whole, halved = (runs.ours(each, "default", ours.MUON, "muon") for each in (case, half))
     return {
         "SPSMuon, against swept Muon": relative(whole, runs.swept_muon(case)),
@@ -71,7 +77,7 @@ def plot(columns: dict[str, list[float]], path: Path) -> None:
 def main() -> None:
     given = parse(__doc__)
     runs, draws = Runs("unseen", given, "drawn"), {seed: drawn.draw(seed) for seed in SEEDS}
-    rows = {seed: against_adamw(runs, runs.case(str(seed), d.task(), [seed])) for seed, d in draws.items()}
+    rows = {s: against_adamw(runs, repeated(runs, str(s), d.task(), s)) for s, d in draws.items()}
     columns = {name: [row[name] for row in rows.values()] for name in rows[SEEDS[0]]}
     header = ["median", "within 1%", "within 5%", "worst"]
     print(markdown(["optimizer", *header], [[name, *summary(gaps)] for name, gaps in columns.items()]))
