@@ -55,9 +55,9 @@ def main() -> None:
         "--results", type=Path, default=RESULTS, help="the folder of results, and for the plot"
     )
     folder = parser.parse_args().results
-    steps, peers, hosts = (
+    steps, peers, hosts, muon = (
         [json.loads(path.read_text()) for path in sorted(folder.glob(f"{kind}-*.json"), reverse=True)]
-        for kind in ("steps", "peers", "hosts")
+        for kind in ("steps", "peers", "hosts", "muon")
     )
     for result in steps:
         keys, counted = ("dtype", "workload"), [row for row in result["rows"] if "share_of_copy" in row]
@@ -77,6 +77,10 @@ def main() -> None:
         if firsts := [row for row in result["rows"] if "first_ms" in row]:
             first = table(firsts, ("interface",), lambda row: f"{row['first_ms'] / 1e3:.1f} s")
             print(f"\nThe first step\n\n{first}")
+    for result in muon:
+        print(f"\n{title(result)}: SPSMuon, and its speed-up over torch's Muon with AdamW\n")
+        for row in result["rows"]:
+            print(f"| {row['model']} | {row['ms']:.3g} ms | {row['torch_ms'] / row['ms']:.2f}× |")
     if plotted := [result for result in steps if any(row["dtype"] == "float32" for row in result["rows"])]:
         plot(plotted, folder / "speed.png")
 
