@@ -94,6 +94,7 @@ def test_blank_lines_are_counted_and_left_out():
         ("wide.txt", "word2\n".encode("utf-16"), "UTF-8"),
         ("wide.csv", table().encode("utf-16"), "UTF-8"),
         ("semicolons.csv", b"text;id\nword2;1\n", "use commas"),
+        ("semicolons-and-commas.csv", b"text;id\nword2, word3;1\n", "Separate cells with commas"),
         ("unquoted.csv", b"text\nword2, word3\n", "more cells than its header"),
         ("cut.jsonl", LINES.encode()[:-9], "cannot be read"),
         ("null.jsonl", b'{"text": "word2"}\n{"text": null}\n', "Example 2"),

@@ -45,5 +45,8 @@ def load(path: Path, text_column: str) -> Data:
         cause = str(error.__cause__ or error).strip()
         raise ValueError(f"{path} cannot be read as examples in UTF-8: {cause}") from error
     if reader == "from_csv" and "__index_level_0__" in data.column_names:
-        raise ValueError(f"{path} has rows with more cells than its header: quote a text that has commas.")
+        raise ValueError(
+            f"{path} has rows with more cells than its header. Separate cells with commas, or with tabs in a "
+            ".tsv file, and quote a text that has that separator in it."
+        )
     return data
