@@ -18,7 +18,7 @@ MODELS = {
     "cuda": [(12, 768, False), (24, 2048, True), (4, 4096, True)],
     "cpu": [(4, 128, False), (4, 384, True)],
 }
-TURNS = 3
+TURNS = 11
 
 
 def measure(layers: int, width: int, llama: bool, device: torch.device) -> dict[str, object]:
