@@ -15,6 +15,7 @@ from sps_triton.matrices import polar, schedule
 from tests import language
 from tests.hosts import hosts
 from tests.hosts.deepspeed import runs
+from tests.hosts.deepspeed.rounds import build_aio
 from tests.launch import on_ranks
 from tests.matrices.problem import OPTIONS, STEPS, Network, assert_close, loss_of, one_process, train
 
@@ -307,6 +308,7 @@ def convert_and_go_on(folder):
 
 
 def test_a_universal_checkpoint_goes_on_with_another_number_of_ranks(two_ranks, folder):
+    build_aio()
     for run in on_ranks(convert_and_go_on, 1, str(folder))[0].values():
         assert_close(run, one_process())
 

@@ -8,6 +8,7 @@ import signal
 import sys
 import traceback
 import warnings
+from functools import cache
 
 import torch
 import torch.distributed as dist
@@ -50,6 +51,20 @@ def _rounds(rounds, imports):
         found = [torch.load(f"round{rank}", weights_only=False) for rank in range(ranks)]
         results.update({name: [each[name] for each in found] for name in jobs})
     return results
+
+
+def _build_aio():
+    builder = import_deepspeed().ops.op_builder.AsyncIOBuilder()
+    return bool(builder.is_compatible() and builder.load())
+
+
+@cache
+def build_aio():
+    """Whether there is libaio. If so, NVMe and the checkpoint converter both load an operator for it.
+
+    Its first build takes longer than a job may, and is made again for another environment than the ranks'.
+    """
+    return on_ranks(_build_aio, 1, timeout=1800)[0]
 
 
 class Results(dict):

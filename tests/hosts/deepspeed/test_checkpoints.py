@@ -7,7 +7,7 @@ import torch
 
 from sps_triton.engine import formats
 from tests.hosts.deepspeed import fixtures
-from tests.hosts.deepspeed.rounds import launch
+from tests.hosts.deepspeed.rounds import build_aio, launch
 from tests.hosts.deepspeed.runs import (
     COMPACT,
     FP32_SUMS,
@@ -151,6 +151,7 @@ def consolidate(name):
 
 @pytest.fixture(scope="module")
 def results():
+    build_aio()
     saving = {("save", name): (save, name, case) for name, case in CASES.items()}
     saving |= {("save", name): (save, name, case) for name, (case, _) in FOREIGN.items() if name not in CASES}
     converting = {("convert", name): (convert, name) for name in [*UNIVERSAL, *RESIZED, *FOREIGN_UNIVERSAL]}

@@ -8,7 +8,7 @@ from torch import nn
 
 from sps_triton import SPSAdam, Teacher, stats
 from tests import language
-from tests.hosts.deepspeed.rounds import launch
+from tests.hosts.deepspeed.rounds import build_aio, launch
 from tests.hosts.deepspeed.runs import (
     CLASSES,
     FEATURES,
@@ -20,7 +20,6 @@ from tests.hosts.deepspeed.runs import (
     assert_same,
     engine_for,
     error_of,
-    import_deepspeed,
     one_process,
     outcome,
     train,
@@ -120,10 +119,8 @@ def refusals():
 
 @pytest.fixture(scope="module")
 def results():
-    builder = import_deepspeed().ops.op_builder.AsyncIOBuilder()
-    if not builder.is_compatible():
+    if not build_aio():
         pytest.skip("needs libaio and its header")
-    builder.load()  # some minutes, the first time
     jobs = {name: (trained, name) for name in CASES} | {
         ("resumed", name): (resumed, name) for name in RESUMED
     }
